@@ -1,0 +1,1 @@
+"""3D brain-lesion segmentation in JAX and Flax."""

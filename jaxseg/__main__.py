@@ -1,0 +1,32 @@
+"""`jaxseg NAME ...` runs the same code as `python -m jaxseg.NAME ...`."""
+
+import argparse
+import importlib
+
+from jaxseg import cli
+
+COMMANDS = {
+    "train": "train a model on a folder of scans",
+    "predict": "segment scans with a trained model",
+    "evaluate": "score predictions against the truth",
+    "check": "describe a data set and list its problems",
+    "report": "write one HTML page for a run or a comparison",
+    "benchmark": "measure throughput on this machine's devices",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="jaxseg",
+        description="3D brain-lesion segmentation. For research, not for clinical use.",
+        epilog="\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see jaxseg COMMAND --help")
+    args = parser.parse_args()
+    cli.run(lambda: importlib.import_module(f"jaxseg.{args.command}").main(args.arguments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From users' files to arrays and back. NumPy only."""

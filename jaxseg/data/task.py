@@ -1,0 +1,64 @@
+"""What a model is trained to do, and the arrays it is trained on."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Bool, Float16, UInt8
+
+IGNORED = 255
+"""The class of a voxel that counts in no loss and no score."""
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How label files store classes. Class 0 is background.
+
+    Codings of one task list their classes in the same order and differ in `values` alone.
+    """
+
+    name: str
+    classes: tuple[str, ...]
+    values: tuple[int, ...]
+    """The value in a file of each class."""
+    regions: tuple[tuple[str, tuple[int, ...]], ...]
+    """What is scored: each region's name and its classes (not file values)."""
+    ignore: int | None = None
+    """The value in a file of voxels to leave out."""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        regions = tuple((name, tuple(classes)) for name, classes in data["regions"])
+        return cls(data["name"], tuple(data["classes"]), tuple(data["values"]), regions, data["ignore"])
+
+
+@dataclass(frozen=True)
+class Task:
+    channels: tuple[str, ...]
+    coding: Coding
+    spacing: tuple[float, float, float]
+    """Millimetres a voxel along the right, anterior and superior axes."""
+    grid_channel: str
+    """The channel on whose grid the training labels were drawn, and predictions are written."""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        x, y, z = data["spacing"]
+        return cls(tuple(data["channels"]), Coding.from_json(data["coding"]), (x, y, z), data["grid_channel"])
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A labelled scan in RAS order at the task's spacing, cropped to the brain's box. Arrays may be memory maps."""
+
+    id: str
+    image: Float16[np.ndarray, "x y z channel"]
+    """Standardised within the brain, and 0 outside it."""
+    brain: Bool[np.ndarray, "x y z"]
+    label: UInt8[np.ndarray, "x y z"]
+    """Classes, or IGNORED."""
+    class_counts: tuple[int, ...]
+    """Brain voxels of each class."""
