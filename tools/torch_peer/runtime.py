@@ -1,0 +1,46 @@
+"""Where and how the networks run: device, precision and compiler."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    compile_mode: str | None  # None runs eagerly
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def without_gradients(self) -> torch.inference_mode | torch.no_grad:
+        # Compiled code gains nothing from inference mode, and CUDA graph state created in it can break later training.
+        return torch.inference_mode() if self.compile_mode is None else torch.no_grad()
+
+    def compile(self, function: Callable[..., Tensor], *, mode: str | None = None) -> Callable[..., Tensor]:
+        if self.compile_mode is None:
+            return function
+        return torch.compile(function, mode=mode or self.compile_mode, dynamic=False)
+
+    def begin_iteration(self) -> None:
+        """Let CUDA graphs reuse the memory of their previous outputs."""
+        if self.compile_mode is not None:
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def synchronise(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+
+def enable_fast_kernels() -> None:
+    torch.backends.cudnn.benchmark = True
+    # cuDNN's convolutions allow TF32 by default; matrix products must be asked.
+    if torch.cuda.is_available():
+        torch.set_float32_matmul_precision("high")
