@@ -1,0 +1,113 @@
+"""Losses as pure functions of `(logits, labels, mask, context)`.
+
+Sums run over batch and space together, in float32, and count only voxels inside the mask. An empty mask gives 0.
+Below, p is the softmax and y the one-hot label.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Integer
+
+Logits = Float[Array, "*voxel class"]
+Labels = Integer[Array, "*voxel"]
+Mask = Bool[Array, "*voxel"]
+Scalar = Float[Array, ""]
+
+SMOOTHING = 1e-7
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a loss may need beyond the batch."""
+
+    class_shares: tuple[float, ...] = ()
+    """Each class's share of the training set's brain voxels."""
+    regions: tuple[tuple[int, ...], ...] = ()
+    """The classes of each scored region."""
+    total: Callable[[Any], Any] = lambda sums: sums
+    """Adds sums across the devices that share the batch. Every sum over voxels must go through it."""
+
+
+Loss = Callable[[Logits, Labels, Mask, Context], Scalar]
+ALONE = Context()
+
+
+def _rows(logits: Logits, labels: Labels, mask: Mask) -> tuple[Array, Array, Array]:
+    """log p and masked y as `[class, voxel]`, which vectorises where a short last axis does not, and the mask."""
+    classes = logits.shape[-1]
+    log_p = jax.nn.log_softmax(jnp.moveaxis(logits, -1, 0).reshape(classes, -1).astype(jnp.float32), axis=0)
+    return log_p, (labels.ravel() == jnp.arange(classes)[:, None]) & mask.ravel(), mask.ravel()
+
+
+def _ratio(numerator: Array, denominator: Array) -> Array:
+    return numerator / jnp.where(denominator > 0, denominator, 1)
+
+
+def _weighted_nll(logits: Logits, labels: Labels, mask: Mask, context: Context, weights: Any) -> Scalar:
+    log_p, y, _ = _rows(logits, labels, mask)
+    nll, count = context.total((-jnp.where(y, log_p, 0).sum(1), y.astype(jnp.float32).sum(1)))
+    return _ratio((weights * nll).sum(), (weights * count).sum())
+
+
+def _overlaps(logits: Logits, labels: Labels, mask: Mask, context: Context, groups: Any = None) -> tuple[Array, ...]:
+    """Σpy, Σp and Σy for each class, or for each group of classes."""
+    log_p, y, inside = _rows(logits, labels, mask)
+    p, y = jnp.where(inside, jnp.exp(log_p), 0), y.astype(jnp.float32)
+    if groups is not None:
+        p, y = (jnp.stack([sum(rows[k] for k in group) for group in groups]) for rows in (p, y))
+    return context.total(((p * y).sum(1), p.sum(1), y.sum(1)))
+
+
+def _dice_gap(both: Array, predicted: Array, true: Array) -> Array:
+    """1 − (2Σpy + δ)/(Σp + Σy + δ), arranged so that empty sums give exactly 0."""
+    return (predicted + true - 2 * both) / (predicted + true + SMOOTHING)
+
+
+def cross_entropy(logits: Logits, labels: Labels, mask: Mask, context: Context = ALONE) -> Scalar:
+    """−Σ log p_label / Σ 1."""
+    return _weighted_nll(logits, labels, mask, context, 1.0)
+
+
+def weighted_cross_entropy(logits: Logits, labels: Labels, mask: Mask, context: Context) -> Scalar:
+    """−Σ w_label log p_label / Σ w_label, with w = 1/`context.class_shares`, and 0 for a class that never occurs."""
+    weights = np.array([1 / share if share else 0 for share in context.class_shares], np.float32)
+    return _weighted_nll(logits, labels, mask, context, weights)
+
+
+def dice(logits: Logits, labels: Labels, mask: Mask, context: Context = ALONE) -> Scalar:
+    """1 − the mean soft Dice of all classes, background and absent ones included."""
+    return _dice_gap(*_overlaps(logits, labels, mask, context)).mean()
+
+
+def generalised_dice(logits: Logits, labels: Labels, mask: Mask, context: Context = ALONE) -> Scalar:
+    """1 − 2 Σ_k g_k Σpy / Σ_k g_k Σ(p + y), with g = 1/(Σy)²; an absent class takes the largest g (Sudre et al.)."""
+    both, predicted, true = _overlaps(logits, labels, mask, context)
+    weights = jnp.where(true > 0, 1 / jnp.maximum(true, 1) ** 2, 0)
+    weights = jnp.where(true > 0, weights, weights.max())
+    return _ratio((weights * (predicted + true - 2 * both)).sum(), (weights * (predicted + true)).sum())
+
+
+def lesion_dice(logits: Logits, labels: Labels, mask: Mask, context: Context = ALONE) -> Scalar:
+    """1 − the soft Dice of lesion against background: the cascade's first loss."""
+    return _dice_gap(*_overlaps(logits, labels, mask, context, [range(1, logits.shape[-1])]))[0]
+
+
+def cross_entropy_and_region_dice(logits: Logits, labels: Labels, mask: Mask, context: Context) -> Scalar:
+    """Cross-entropy + ½ Σ over `context.regions` of (1 − soft Dice): the cascade's second loss."""
+    gaps = _dice_gap(*_overlaps(logits, labels, mask, context, context.regions))
+    return cross_entropy(logits, labels, mask, context) + 0.5 * gaps.sum()
+
+
+def kernel_penalty(params: Any, *, l1: float, l2: float) -> Scalar:
+    """l1 Σ|W| + l2 ΣW² over the parameters named "kernel", outside the layer named "classifier"."""
+    penalty = jnp.float32(0)
+    for path, weights in jax.tree.leaves_with_path(params):
+        names = [part.key for part in path]
+        if names[-1] == "kernel" and "classifier" not in names:
+            penalty += (l1 * jnp.abs(weights) + l2 * weights * weights).sum()
+    return penalty

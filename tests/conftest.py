@@ -1,0 +1,19 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX starts. One cache for the whole session lets the commands under test share compiled programs.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="jaxseg-tests-")
+    os.environ["JAXSEG_CACHE"] = _cache.name
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("JAXSEG_TEST_DATA"):
+        pytest.skip("set JAXSEG_TEST_DATA to the folder of real scans")
+    return Path(os.environ["JAXSEG_TEST_DATA"]).resolve()

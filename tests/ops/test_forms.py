@@ -1,0 +1,82 @@
+"""Every form against `lax`, called here directly, in values and gradients."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxseg.ops import FORMS, choose_form, sliced
+
+
+def lax_conv(x, kernel, padding="SAME", stride=1, dilation=1):
+    numbers = ("NDHWC", "DHWIO", "NDHWC")
+    return lax.conv_general_dilated(x, kernel, [stride] * 3, padding, None, [dilation] * 3, numbers)
+
+
+def repeat(x):
+    return jax.image.resize(x, (len(x), *(2 * n for n in x.shape[1:4]), x.shape[4]), "nearest")
+
+
+def pool(x, start, operation):
+    return lax.reduce_window(x, start, operation, (1, 2, 2, 2, 1), (1, 2, 2, 2, 1), "VALID")
+
+
+def two_parts(form, x, kernel):
+    return form.conv(jnp.split(x, [2], form.channel_axis), kernel)
+
+
+# name: (input shape, kernel side, the form's way, the reference)
+OPS = {
+    "conv": ((2, 5, 6, 8, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
+    "conv over several ragged runs": ((3, 11, 13, 15, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
+    "conv of one voxel": ((2, 1, 1, 1, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
+    "conv of two parts": ((1, 4, 5, 12, 5), 3, two_parts, lax_conv),
+    "pointwise": ((2, 3, 4, 8, 3), 1, lambda f, x, w: f.conv([x], w), lax_conv),
+    "dilated": ((2, 9, 3, 6, 3), 3, lambda f, x, w: f.conv([x], w, 4), lambda x, w: lax_conv(x, w, dilation=4)),
+    "down": ((2, 4, 6, 8, 3), 2, lambda f, x, w: f.down_conv(x, w), lambda x, w: lax_conv(x, w, "VALID", 2)),
+    "up": ((2, 3, 2, 4, 3), 3, lambda f, x, w: f.up_conv(x, w), lambda x, w: lax_conv(repeat(x), w)),
+    "max": ((2, 4, 6, 8, 3), 1, lambda f, x, w: f.max_pool(x), lambda x, w: pool(x, -np.inf, lax.max)),
+    "mean": ((2, 4, 6, 8, 3), 1, lambda f, x, w: f.mean_pool(x), lambda x, w: pool(x, 0.0, lax.add) / 8),
+    "repeat": ((2, 3, 2, 4, 3), 1, lambda f, x, w: f.repeat(x), lambda x, w: repeat(x)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("op", OPS)
+def test_values_and_gradients_match_lax(op, name):
+    shape, side, fast, reference = OPS[op]
+    form, rng = FORMS[name], np.random.default_rng(0)
+    # Distinct values that bfloat16 holds exactly, so that no rounding makes a tie in a max-pool.
+    x = rng.permutation(np.prod(shape)).reshape(shape) % 509 / 128 - 2 if op != "max" else _distinct(rng, shape)
+    x = jnp.asarray(x, jnp.bfloat16).astype(jnp.float32)
+    kernel = jnp.asarray(rng.normal(size=(side, side, side, shape[-1], 4)), jnp.float32)
+    cotangent = jnp.asarray(rng.normal(size=jax.eval_shape(reference, x, kernel).shape), jnp.float32)
+
+    def with_gradients(function):
+        y, pull_back = jax.vjp(function, x, kernel)
+        return y, *pull_back(cotangent)
+
+    def in_form(dtype):
+        return with_gradients(lambda x, w: form.leave(fast(form, form.enter(x).astype(dtype), w)).astype(jnp.float32))
+
+    expected, single, half = jax.jit(lambda: (with_gradients(reference), in_form("float32"), in_form("bfloat16")))()
+    for results, tolerance in ((single, 1e-5), (half, 1e-2)):
+        for got, want in zip(results, expected, strict=True):
+            assert got.shape == want.shape
+            assert np.linalg.norm(got - want) <= tolerance * np.linalg.norm(want)
+
+
+def _distinct(rng, shape):
+    place = np.indices(shape)[1:4] % 2
+    return rng.permutation(8)[place[0] * 4 + place[1] * 2 + place[2]] + 8 * rng.integers(-8, 8, shape)
+
+
+def test_the_ragged_case_spans_several_runs():
+    assert np.prod(OPS["conv over several ragged runs"][0][:4]) > 2 * sliced.RUN
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_the_slice_loop_is_not_an_accelerator_default(platform):
+    assert choose_form("auto", platform) is not FORMS["sliced"]
+    assert choose_form("auto", "cpu") is FORMS["sliced"]
