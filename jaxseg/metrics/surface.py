@@ -1,0 +1,76 @@
+"""The two definitions of the 95th-percentile Hausdorff distance (HD95), in mm.
+
+Distances come from KD-trees of surface points, which cost far less than distance transforms of the volume.
+"""
+
+import functools
+
+import numpy as np
+from jaxtyping import Float, UInt8
+from scipy.spatial import KDTree
+from surface_distance import lookup_tables
+
+from jaxseg.metrics.masks import Mask, Spacing, bounding_box
+
+MISS_PENALTY = 374.0
+"""BraTS 2023's HD95 when just one mask is empty: the diagonal of its grid, rounded up."""
+
+_area_table = functools.lru_cache(lookup_tables.create_table_neighbour_code_to_surface_area)
+
+
+def hd95_pooled(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
+    """As medpy: the interpolated percentile of both directions' distances between border voxels, in one list."""
+    if not (truth.any() and predicted.any()):
+        return _without_a_surface(truth, predicted)
+    box = bounding_box(truth | predicted)
+    distances = _distances(_border(truth[box]), _border(predicted[box]), spacing)
+    return float(np.percentile(np.concatenate(distances), 95))
+
+
+def hd95_area(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
+    """As DeepMind's surface-distance and BraTS 2023: the larger direction's percentile, weighted by surface area."""
+    if not (truth.any() and predicted.any()):
+        return _without_a_surface(truth, predicted)
+    box = bounding_box(truth | predicted)
+    codes = _corner_codes(truth[box]), _corner_codes(predicted[box])
+    surfaces = [(code != 0) & (code != 255) for code in codes]
+    areas = [_area_table(spacing)[code[surface]] for code, surface in zip(codes, surfaces, strict=True)]
+    return max(map(_weighted_percentile, _distances(surfaces[0], surfaces[1], spacing), areas))
+
+
+def _without_a_surface(truth: Mask, predicted: Mask) -> float:
+    return MISS_PENALTY if truth.any() or predicted.any() else 0.0
+
+
+def _border(mask: Mask) -> Mask:
+    """The voxels that one 6-neighbour erosion removes."""
+    padded = np.pad(mask, 1)
+    inner = slice(1, -1)
+    interior = padded[:-2, inner, inner] & padded[2:, inner, inner]
+    interior &= padded[inner, :-2, inner] & padded[inner, 2:, inner]
+    interior &= padded[inner, inner, :-2] & padded[inner, inner, 2:]
+    return mask & ~interior
+
+
+def _corner_codes(mask: Mask) -> UInt8[np.ndarray, "x+1 y+1 z+1"]:
+    """The eight voxels around each corner as bits, in the order of surface-distance's area table."""
+    codes = np.pad(mask, 1).view(np.uint8)
+    codes = codes[:, :, :-1] * 2 + codes[:, :, 1:]
+    codes = codes[:, :-1] * 4 + codes[:, 1:]
+    return codes[:-1] * 16 + codes[1:]
+
+
+def _distances(first: Mask, second: Mask, spacing: Spacing) -> list[Float[np.ndarray, " point"]]:
+    """From each point of one surface to the nearest of the other, in both directions."""
+    points = [np.column_stack(np.unravel_index(np.flatnonzero(s), s.shape)) * spacing for s in (first, second)]
+    return [
+        KDTree(targets, leafsize=32, balanced_tree=False).query(sources)[0]
+        for sources, targets in (points, points[::-1])
+    ]
+
+
+def _weighted_percentile(distances: Float[np.ndarray, " point"], areas: Float[np.ndarray, " point"]) -> float:
+    # Summing in the reference's order keeps its rounding, which decides when the share is exactly 95%.
+    order = np.lexsort((areas, distances))
+    shares = np.cumsum(areas[order]) / areas[order].sum()
+    return float(distances[order[np.searchsorted(shares, 0.95)]])
