@@ -1,0 +1,1 @@
+"""From finished run folders to tables, figures and one HTML page."""

@@ -1,0 +1,127 @@
+"""Compare configs by their Dice on held-out cases.
+
+The case is the unit: its Dice is first averaged over the runs of a config that held it out, so that more seeds
+do not pass for more patients.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxseg.errors import UserError
+from jaxseg.metrics.overlap import dice
+from jaxseg.reporting.runs import Run
+
+PUBLISHED_REGIONS = ("WT", "TC", "ET")
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    cases: int
+    mean: float
+    median: float
+    interval: tuple[float, float] | None
+    """The 95% percentile-bootstrap interval of the mean; one case gives none."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One config's row in a comparison. Dictionaries go by region, and are empty when there is nothing to say."""
+
+    name: str
+    runs: list[Run]
+    dice: dict[str, Estimate]
+    difference: dict[str, Estimate]
+    """This config minus the first, on the cases that both held out."""
+    published: dict[str, float]
+    """Published on other data."""
+    seconds: float
+    """Mean time of a run."""
+    patches_per_second: float
+    """Median over epochs, so that the one that compiles does not count."""
+    varied_settings: list[str]
+    """Settings on which the runs pooled under this name disagree."""
+
+
+def compare(runs: list[Run]) -> list[Result]:
+    """One result for each config name, in order of first appearance."""
+    groups = group_by_name(runs)
+    baseline = case_dice(groups[runs[0].name])
+    results = []
+    for name, group in groups.items():
+        scores = case_dice(group)
+        shared = {} if name == runs[0].name else paired_differences(scores, baseline)
+        rates = [record["patches_per_second"] for run in group for record in run.records("train")]
+        results.append(
+            Result(
+                name=name,
+                runs=group,
+                dice=_estimates(scores),
+                difference=_estimates(shared),
+                published=_published(group[0]),
+                seconds=float(np.mean([run.seconds for run in group])),
+                patches_per_second=float(np.median(rates)),
+                varied_settings=_varied_settings(group),
+            )
+        )
+    return results
+
+
+def group_by_name(runs: list[Run]) -> dict[str, list[Run]]:
+    groups: dict[str, list[Run]] = {}
+    expected = runs[0].task.coding
+    for run in runs:
+        if (run.task.coding.classes, run.task.coding.regions) != (expected.classes, expected.regions):
+            raise UserError(f"{run.folder} and {runs[0].folder} have different classes or regions: report them apart")
+        groups.setdefault(run.name, []).append(run)
+    return groups
+
+
+def case_dice(runs: list[Run]) -> dict[str, dict[str, float]]:
+    """Dice by region and case, averaged over the runs that held the case out."""
+    cases = sorted({case for run in runs for case in run.cases})
+    return {
+        region: {
+            case: float(np.mean([dice(run.cases[case], classes) for run in runs if case in run.cases]))
+            for case in cases
+        }
+        for region, classes in runs[0].task.coding.regions
+    }
+
+
+def paired_differences(
+    scores: dict[str, dict[str, float]], baseline: dict[str, dict[str, float]]
+) -> dict[str, dict[str, float]]:
+    return {
+        region: {case: score - baseline[region][case] for case, score in cases.items() if case in baseline[region]}
+        for region, cases in scores.items()
+    }
+
+
+def estimate(values: Iterable[float], *, seed: int = 0) -> Estimate:
+    sample = np.fromiter(values, float)
+    means = np.random.default_rng(seed).choice(sample, (RESAMPLES, len(sample))).mean(axis=1)
+    low, high = np.percentile(means, [2.5, 97.5]).tolist()
+    return Estimate(
+        len(sample), float(sample.mean()), float(np.median(sample)), (low, high) if len(sample) > 1 else None
+    )
+
+
+def _estimates(scores: dict[str, dict[str, float]]) -> dict[str, Estimate]:
+    return {region: estimate(cases.values()) for region, cases in scores.items() if cases}
+
+
+def _published(run: Run) -> dict[str, float]:
+    """The published Dice, unless the run's regions are those of another task."""
+    scores = run.config.get("published")
+    if not scores or not set(PUBLISHED_REGIONS) <= dict(run.task.coding.regions).keys():
+        return {}
+    return dict(zip(PUBLISHED_REGIONS, scores, strict=True))
+
+
+def _varied_settings(runs: list[Run]) -> list[str]:
+    settings = [run.settings() for run in runs]
+    keys = sorted({key for values in settings for key in values})
+    return [key for key in keys if any(values.get(key) != settings[0].get(key) for values in settings)]
