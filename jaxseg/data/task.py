@@ -1,7 +1,8 @@
 """What a model is trained to do, and the arrays it is trained on."""
 
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float16, UInt8
@@ -50,15 +51,37 @@ class Task:
         return cls(tuple(data["channels"]), Coding.from_json(data["coding"]), (x, y, z), data["grid_channel"])
 
 
+_Array = TypeVar("_Array")
+
+
+class _Mapped(Generic[_Array]):
+    """A field that takes an array, or the path of a .npy file that it maps on each reading.
+
+    A map holds a file descriptor for as long as it lives, and thousands of subjects would run out of them.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, instance: object, value: _Array | Path) -> None:
+        vars(instance)[self._name] = value
+
+    def __get__(self, instance: object, owner: type) -> _Array:
+        if instance is None:
+            raise AttributeError(self._name)  # tells the dataclass that the field has no default
+        value = vars(instance)[self._name]
+        return np.load(value, mmap_mode="r") if isinstance(value, Path) else value
+
+
 @dataclass(frozen=True)
 class Subject:
     """A labelled scan in RAS order at the task's spacing, cropped to the brain's box. Arrays may be memory maps."""
 
     id: str
-    image: Float16[np.ndarray, "x y z channel"]
+    image: _Mapped[Float16[np.ndarray, "x y z channel"]] = _Mapped()
     """Standardised within the brain, and 0 outside it."""
-    brain: Bool[np.ndarray, "x y z"]
-    label: UInt8[np.ndarray, "x y z"]
+    brain: _Mapped[Bool[np.ndarray, "x y z"]] = _Mapped()
+    label: _Mapped[UInt8[np.ndarray, "x y z"]] = _Mapped()
     """Classes, or IGNORED."""
-    class_counts: tuple[int, ...]
+    class_counts: tuple[int, ...]  # type: ignore[misc]
     """Brain voxels of each class."""

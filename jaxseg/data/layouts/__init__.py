@@ -1,0 +1,86 @@
+"""Finding the cases in a folder or a manifest, whatever its layout."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from jaxseg.data import codings
+from jaxseg.data.cases import Case, Dataset
+from jaxseg.data.layouts import folders, identify, manifest, nnunet
+from jaxseg.data.task import Coding
+from jaxseg.errors import UserError
+
+__all__ = ["Case", "Dataset", "choose_coding", "discover", "find_dataset", "find_truths", "no_scans"]
+
+
+def find_dataset(path: Path, *, labelled: bool, coding: str | None = None) -> Dataset:
+    """The cases in a case folder, a folder of cases or a CSV manifest.
+
+    If `labelled`, every case must be complete and the coding is decided. Otherwise no label is opened, the coding is
+    set only where names identify one, and an incomplete case fails only when it is loaded.
+    """
+    dataset = discover(path, labelled=labelled)
+    if not dataset.channels:
+        raise no_scans(path)
+    if not labelled:
+        return replace(
+            dataset, coding=codings.named(coding) if coding else dataset.coding or identify.by_names(dataset)
+        )
+    _require(dataset, dataset.channels)
+    return replace(dataset, coding=choose_coding(dataset, path, coding))
+
+
+def find_truths(path: Path, coding: str | None = None) -> tuple[dict[str, Path], Coding]:
+    """Each case's label file, and their coding. Takes any layout, with or without scans, or a flat folder of labels."""
+    dataset = discover(path, labelled=True)
+    if not dataset.channels and (flat := folders.flat_labels(Path(path))):
+        dataset = _sorted(replace(dataset, cases=flat))
+    if not dataset.cases:
+        raise UserError(f"{path}: found no label files")
+    _require(dataset, ())
+    return {case.id: case.label for case in dataset.cases if case.label}, choose_coding(dataset, path, coding)
+
+
+def discover(path: Path, *, labelled: bool) -> Dataset:
+    """What the names of the files say, however incomplete. `labelled` leaves out a layout's own test set."""
+    # Absolute but not resolved: ids come from the names of links, not of their targets.
+    path = Path(os.path.abspath(path))
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder")
+    if root := nnunet.root_of(path):
+        return _sorted(nnunet.read(root, path, labelled=labelled))
+    if path.is_dir():
+        return _sorted(folders.read(path))
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return _sorted(manifest.read(path))
+    raise UserError(f"{path}: give a case folder, a folder of cases or a .csv manifest, not a single file")
+
+
+def choose_coding(dataset: Dataset, path: Path, name: str | None) -> Coding:
+    """The user's choice, else the one that the data set declares, else what its label files show."""
+    return codings.named(name) if name else dataset.coding or identify.by_labels(dataset, path)
+
+
+def no_scans(path: Path) -> UserError:
+    return UserError(
+        f"{path}: found no scans in a known layout (BraTS, BIDS, WMH, or Decathlon and nnU-Net with their "
+        "dataset.json); for any other, give a CSV manifest with the columns case, label and one for each channel"
+    )
+
+
+def _sorted(dataset: Dataset) -> Dataset:
+    """Cases in order of id. Ids name output files, so they must differ even where the file system ignores case."""
+    unique: dict[str, Case] = {}
+    for case in sorted(dataset.cases, key=lambda case: case.id):
+        first = unique.setdefault(case.id.casefold(), case)
+        if first is not case:
+            fault = f"{case.files[0] if case.files else 'another case'} has the same id"
+            unique[case.id.casefold()] = replace(first, faults=(*first.faults, fault))
+    return replace(dataset, cases=tuple(unique.values()))
+
+
+def _require(dataset: Dataset, channels: tuple[str, ...]) -> None:
+    problems = [problem for case in dataset.cases for problem in case.problems(channels, labelled=True)]
+    if problems:
+        more = f" (and {len(problems) - 1} more; `jaxseg check` lists them all)" if len(problems) > 1 else ""
+        raise UserError(problems[0] + more)

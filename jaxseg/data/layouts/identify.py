@@ -1,0 +1,104 @@
+"""Deciding the label coding of a data set that does not declare one. Values alone rarely can."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from jaxseg.data import nifti
+from jaxseg.data.cases import Case, Dataset
+from jaxseg.data.codings import CHOICES, CODINGS
+from jaxseg.data.task import Coding
+from jaxseg.errors import UserError
+
+_COHORT = re.compile(r"brats-(?P<cohort>[a-z-]+)-\d+-(?P<time>\d+)", re.IGNORECASE)
+_EARLY = re.compile(r"brats(1[789]|20|2021)_", re.IGNORECASE)
+_SAMPLE = 32
+"""Label files to look at. A value that only the others hold is refused when they are read."""
+_ENOUGH_PED = 20
+"""Cases without a 4 that show paediatric data to be from 2023. In 2024 it is oedema, which many cases lack."""
+
+
+def by_names(dataset: Dataset) -> Coding | None:
+    """The coding that goes with these ids and file names, if just one does."""
+    names = {_by_id(case) or _by_suffix(case) for case in dataset.cases} - {None}
+    return CODINGS.get(str(names.pop())) if len(names) == 1 else None
+
+
+def by_labels(dataset: Dataset, path: Path) -> Coding:
+    """The coding of the label files, from their headers, then their cases' ids, then their values."""
+    cases = [case for case in dataset.cases if case.label]
+    sample = cases[:: max(1, len(cases) // _SAMPLE)]
+
+    def undecided(reason: str) -> UserError:
+        return UserError(f"{path}: cannot tell how the labels are coded, as {reason}; say with --labels ({CHOICES})")
+
+    recorded = {nifti.recorded_coding(header) for header in _headers(sample)}
+    if len(recorded) > 1:
+        raise undecided("only some of the files record a coding, or they record different ones")
+    if coding := next(iter(recorded), None):
+        return coding
+
+    editions = {edition: case.id for case in cases if (edition := _by_id(case))}
+    if len(editions) > 1:
+        raise undecided(f"the cases are of different editions or cohorts: {', '.join(editions.values())}")
+    if "PED" in editions:
+        if any(4 in values for values in _values(cases)):
+            return CODINGS["brats2024ped"]
+        if len(cases) < _ENOUGH_PED:
+            raise undecided("these few BraTS-PED cases hold no 4, which fits both brats2023 and brats2024ped")
+        return CODINGS["brats2023"]
+    if "GLI" in editions:
+        raise undecided(f"the time point and the grid of {editions['GLI']} point to different years")
+    if editions:
+        return CODINGS[next(iter(editions))]
+
+    values = set().union(*_values(sample))
+    if not values:
+        nifti.read_labels(cases[0].label or path)  # none could be read: say why
+    named = by_names(dataset)
+    if values <= {0, 1}:
+        return CODINGS["binary"]
+    if named and values <= set(named.values):
+        return named
+    if not named and values - {0} == {1, 2, 4}:
+        return CODINGS["brats2017"]
+    raise undecided(f"{cases[0].label} and the others hold the values {', '.join(map(str, sorted(values)[:12]))}")
+
+
+def _by_id(case: Case) -> str | None:
+    """The coding of a BraTS case, or its cohort where that leaves the year open."""
+    if _EARLY.match(case.id):
+        return "brats2017"
+    if not (match := _COHORT.fullmatch(case.id)):
+        return None
+    cohort = match["cohort"].upper()
+    if cohort != "GLI":
+        return {"PED": "PED", "MEN-RT": "binary"}.get(cohort, "brats2023")
+    late = int(match["time"]) >= 100
+    with suppress(UserError, IndexError):
+        if nifti.read_header(case.files[0]).grid.ras.shape == ((240, 240, 155) if late else (182, 218, 182)):
+            return "GLI"
+    return "brats2024gli" if late else "brats2023"
+
+
+def _by_suffix(case: Case) -> str | None:
+    name = case.channels["t1ce"].name.lower() if "t1ce" in case.channels else ""
+    return "brats2017" if "_t1ce.nii" in name else "brats2023" if "-t1c.nii" in name else None
+
+
+def _headers(cases: Sequence[Case]) -> Iterator[nifti.Header]:
+    # A damaged file has no say here, and is named when its case is read.
+    for case in cases:
+        with suppress(UserError):
+            if case.label:
+                yield nifti.read_header(case.label)
+
+
+def _values(cases: Sequence[Case]) -> Iterator[set[int]]:
+    for header in _headers(cases):
+        with suppress(UserError):
+            values = nifti.read_labels(header.path).values.ravel("K")
+            yield {0, *np.unique(values[values != 0]).tolist()}

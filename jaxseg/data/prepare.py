@@ -1,0 +1,211 @@
+"""From a case's files to the arrays that a model takes, and from its answer back to the input's grid."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Float, Float16, UInt8
+
+from jaxseg.data import boxes, codings, intensities, nifti, resampling
+from jaxseg.data.boxes import Box
+from jaxseg.data.cases import Case, Dataset
+from jaxseg.data.grids import Grid, check_size
+from jaxseg.data.task import Coding, Subject, Task
+from jaxseg.errors import UserError
+
+SPACING_TOLERANCE = 0.01
+"""An axis whose spacing is within this share of the task's is not worth the blur of resampling."""
+
+_log = logging.getLogger("jaxseg")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A case's output grid, and the model's grid: the same field of view in RAS order at the task's spacing."""
+
+    grid: Grid
+    shape: tuple[int, ...]
+    headers: dict[str, nifti.Header]
+
+    def matrix_to(self, source: Grid) -> np.ndarray:
+        """From a voxel of the model's grid to its position on `source.ras`."""
+        zoom = resampling.zoom(self.grid.ras.shape, self.shape)
+        return zoom if source.matches(self.grid) else np.linalg.inv(source.ras.affine) @ self.grid.ras.affine @ zoom
+
+
+@dataclass(frozen=True)
+class Scan:
+    """An unlabelled counterpart of `Subject` that knows the way back to its files' grid."""
+
+    id: str
+    image: Float16[np.ndarray, "x y z channel"]
+    brain: Bool[np.ndarray, "x y z"]
+    frame: Frame
+    box: Box
+    """Where the arrays lie on the model's grid."""
+
+    @property
+    def voxel_ml(self) -> float:
+        """The volume of one voxel of the output grid."""
+        return self.frame.grid.voxel_ml
+
+
+def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
+    """The task of training on `cases`: their median spacing, and the channel that their labels were drawn on."""
+    assert dataset.coding is not None, "the data set must have been found with labelled=True"
+    labelled = [(case, nifti.read_header(case.label).grid) for case in cases if case.label]
+    votes = Counter(
+        name
+        for case, grid in labelled[:: max(1, len(labelled) // 16)]
+        for name, header in read_headers(case, dataset.channels).items()
+        if header.grid.matches(grid)
+    )
+    x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for _, grid in labelled], axis=0))
+    return Task(dataset.channels, dataset.coding, (x, y, z), max(dataset.channels, key=lambda name: votes[name]))
+
+
+def read_headers(case: Case, channels: Sequence[str]) -> dict[str, nifti.Header]:
+    if problems := case.problems(channels, labelled=False):
+        raise UserError("\n".join(problems))
+    volumes = len(case.channels) if case.stacked else 1
+    headers = {
+        path: nifti.read_header(path, volumes) for path in dict.fromkeys(map(case.channels.__getitem__, channels))
+    }
+    return {name: headers[case.channels[name]] for name in channels}
+
+
+def frame_of(case: Case, task: Task) -> Frame:
+    """Reads headers only, so that an absurd size is refused before memory is taken."""
+    headers = read_headers(case, task.channels)
+    header = headers[task.grid_channel]
+    ratios = np.divide(header.grid.ras.spacing, task.spacing)
+    ratios[abs(ratios - 1) <= SPACING_TOLERANCE] = 1
+    shape = tuple(max(1, int(length + 0.501)) for length in ratios * header.grid.ras.shape)
+    spacing = "×".join(f"{length:g}" for length in task.spacing)
+    check_size(shape, f"{header.path}: is {header.grid.summary()}, so at the model's {spacing} mm it would have")
+    return Frame(header.grid, shape, headers)
+
+
+def load_scan(case: Case, task: Task) -> Scan:
+    frame = frame_of(case, task)
+    with ThreadPoolExecutor(2) as pool:
+        if case.stacked:
+            volumes = zip(case.channels, nifti.read_volumes(frame.headers[task.grid_channel]), strict=True)
+            jobs = {name: pool.submit(_place, frame, name, volume) for name, volume in volumes if name in task.channels}
+        else:
+            jobs = {name: pool.submit(_place, frame, name) for name in task.channels}
+    placed = [jobs.pop(name).result() for name in task.channels]
+    if not any(array.size for array, _ in placed):
+        raise UserError(f"case {case.id} in {case.files[0].parent}: every channel is blank")
+    box = boxes.union([own for array, own in placed if array.size])
+    channels = [boxes.move(*placed.pop(0), box) for _ in task.channels]
+    brain = np.zeros(boxes.shape_of(box), bool)
+    for channel in channels:
+        brain |= channel != 0
+    return Scan(case.id, intensities.standardise(channels, brain), brain, frame, box)
+
+
+def _place(frame: Frame, name: str, volume: np.ndarray | None = None) -> tuple[np.ndarray, Box]:
+    """One channel on the model's grid with a background of 0, cropped to its tissue, and the box of that."""
+    header = frame.headers[name]
+    if volume is None:
+        (volume,) = nifti.read_volumes(header)
+    volume = header.grid.to_ras(volume)
+    background = _clean(volume, header.path)
+    box = boxes.bounding(volume != background)
+    if box is None:
+        _log.warning(f"{header.path}: the {name} channel is blank")
+        return np.zeros((0, 0, 0), np.float32), boxes.whole((0, 0, 0))
+    volume = boxes.copy_across(np.empty(boxes.shape_of(box), np.float32 if background else volume.dtype), volume[box])
+    if background:
+        volume -= background
+    matrix = frame.matrix_to(header.grid)
+    if resampling.is_identity(matrix) and header.grid.ras.shape == frame.shape:
+        return volume, box
+
+    box, matrix = resampling.window(matrix, box, frame.shape)
+    volume = resampling.tissue(volume, matrix, boxes.shape_of(box))
+    grids = f"\n  {header.grid}\n  {frame.grid}"
+    tight = boxes.bounding(volume != 0)
+    if tight is None:
+        raise UserError(f"{header.path}: none of its tissue lies on the grid of case's other files:{grids}")
+    if header.grid.ras.shape == frame.grid.ras.shape and not header.grid.matches(frame.grid):
+        _log.warning(f"{header.path}: resampled, as it has the shape of the case's grid but lies elsewhere:{grids}")
+    placed = tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tight, strict=True))
+    return volume[tight], placed
+
+
+def _clean(volume: np.ndarray, path: Path) -> float:
+    """Find the background value, and give it to non-finite voxels.
+
+    It is 0 unless all eight corners agree on another, as they do in a skull-stripped scan that was standardised.
+    """
+    corners = volume[np.ix_([0, -1], [0, -1], [0, -1])]
+    values = np.unique(corners[np.isfinite(corners)])
+    background = values.item() if values.size == 1 else 0
+    if volume.dtype.kind == "f" and (count := np.count_nonzero(bad := ~np.isfinite(volume))):
+        _log.warning(f"{path}: {count} voxels are NaN or infinite, and are taken as background")
+        volume[bad] = background
+    return background
+
+
+def load_subject(case: Case, task: Task, coding: Coding) -> Subject:
+    """A scan with its label file, which is in `coding`."""
+    if case.label is None:
+        raise UserError("\n".join(case.problems((), labelled=True)))
+    scan = load_scan(case, task)
+    file = nifti.read_labels(case.label)
+    grid = file.grid
+    if not any(grid.matches(header.grid) for header in scan.frame.headers.values()):
+        raise UserError(
+            f"{case.label}: is on the grid of none of its case's channels:\n"
+            f"  label: {grid}\n  {task.grid_channel}: {scan.frame.grid}"
+        )
+    classes = grid.to_ras(codings.decode(file.values, coding, case.label))
+    matrix = scan.frame.matrix_to(grid)
+    if resampling.is_identity(matrix) and grid.ras.shape == scan.frame.shape:
+        label = boxes.copy_across(np.empty(scan.brain.shape, np.uint8), classes[scan.box])
+    else:
+        label = boxes.move(*_resample_lesions(classes, matrix, scan.frame.shape), scan.box)
+    counts = intensities.count_classes(label, scan.brain, len(coding.classes))
+    if classes.any() and not label[scan.brain].any():
+        _log.warning(f"{case.label}: none of its labelled voxels lies in the brain at the model's spacing")
+    return Subject(case.id, scan.image, scan.brain, label, counts)
+
+
+def _resample_lesions(classes: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Box]:
+    """Resample only the box around the lesions, with a margin of background, and give its box in `shape`."""
+    lesions = boxes.bounding(classes != 0) or boxes.whole((1, 1, 1))
+    source = tuple(slice(max(0, s.start - 1), min(n, s.stop + 1)) for s, n in zip(lesions, classes.shape, strict=True))
+    box, matrix = resampling.window(matrix, source, shape)
+    return resampling.labels(np.ascontiguousarray(classes[source]), matrix, boxes.shape_of(box)), box
+
+
+def write_labels(path: Path, classes: UInt8[np.ndarray, "x y z"], scan: Scan, coding: Coding) -> np.ndarray:
+    """Write `classes`, which lie on `scan.image`'s voxels, on the input's grid; return the classes on that grid."""
+    grid, box = scan.frame.grid, scan.box
+    classes = np.asarray(classes, np.uint8)
+    assert classes.shape == scan.brain.shape, (classes.shape, scan.brain.shape)
+    if grid.ras.shape != scan.frame.shape:
+        uncropped = boxes.move(classes, box, boxes.whole(scan.frame.shape))
+        classes, box = _resample_lesions(uncropped, resampling.zoom(scan.frame.shape, grid.ras.shape), grid.ras.shape)
+    output = np.zeros(grid.shape, np.uint8, order="F")
+    boxes.copy_across(grid.to_ras(output)[box], classes)
+    nifti.write(path, codings.encode(output, coding), grid.affine, coding)
+    return output
+
+
+def write_map(path: Path, values: Float[np.ndarray, "x y z *k"], scan: Scan, outside: float = 0.0) -> None:
+    """Write one or k maps as float32 on the input's grid, with `outside` beyond the brain's box."""
+    grid, values = scan.frame.grid, np.asarray(values)
+    assert values.shape[:3] == scan.brain.shape, (values.shape, scan.brain.shape)
+    box, matrix = resampling.window(resampling.zoom(scan.frame.shape, grid.ras.shape), scan.box, grid.ras.shape)
+    output = np.full((*grid.shape, *values.shape[3:]), outside, np.float32, order="F")
+    for index in np.ndindex(values.shape[3:]):
+        one = resampling.linear(np.ascontiguousarray(values[..., *index]), matrix, boxes.shape_of(box))
+        boxes.copy_across(grid.to_ras(output[..., *index])[box], one)
+    nifti.write(path, output, grid.affine)
