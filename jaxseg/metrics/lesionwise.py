@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Integer
 from scipy import ndimage
 
+from jaxseg.data import boxes
 from jaxseg.metrics import overlap
 from jaxseg.metrics.cohorts import Cohort
 from jaxseg.metrics.masks import Mask, Spacing, bounding_box
@@ -44,7 +45,7 @@ def score_lesions(truth: Mask, predicted: Mask, spacing: Spacing, cohort: Cohort
         if not matches:
             missed += 1
             continue
-        box = _enclosing([zone_box, *(component_boxes[match - 1] for match in matches)])
+        box = boxes.union([zone_box, *(component_boxes[match - 1] for match in matches)])
         lesion, prediction = truth[box] & (zones[box] == zone), np.isin(components[box], matches)
         found.append(
             (overlap.dice(overlap.confusion(lesion, prediction, 2), (1,)), hd95_area(lesion, prediction, spacing))
@@ -63,7 +64,3 @@ def _zones(truth: Mask, dilations: int) -> Integer[np.ndarray, "x y z"]:
         box = bounding_box(truth, margin=dilations)
         dilated[box] = ndimage.binary_dilation(truth[box], _EIGHTEEN_NEIGHBOURS, iterations=dilations)
     return cc3d.connected_components(dilated, connectivity=26)
-
-
-def _enclosing(boxes: list[tuple[slice, ...]]) -> tuple[slice, ...]:
-    return tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*boxes, strict=True))

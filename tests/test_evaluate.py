@@ -1,0 +1,176 @@
+import csv
+import subprocess
+import sys
+
+import nibabel
+import numpy as np
+import pytest
+
+from jaxseg import evaluate
+from jaxseg.data import nifti
+from jaxseg.data.codings import CODINGS
+from jaxseg.errors import UserError
+
+
+def tumour(necrosis=1, oedema=2, enhancing=4):
+    """Slabs of 32, 64 and 96 voxels."""
+    values = np.zeros((12, 10, 8), np.uint8)
+    values[1:3, 1:5, 1:5], values[3:7, 1:5, 1:5], values[1:7, 5:9, 1:5] = necrosis, oedema, enhancing
+    return values
+
+
+def save(path, values, affine=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(nibabel.Nifti1Image(values, np.eye(4) if affine is None else affine), path)
+
+
+def read(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def column(rows, name):
+    return [float(row[name]) for row in rows]
+
+
+@pytest.fixture
+def add(tmp_path):
+    def add(case, truth, prediction, affine=None):
+        for folder, values in (("truth", truth), ("predictions", prediction)):
+            if values is not None:
+                save(tmp_path / folder / f"{case}.nii.gz", values, affine)
+
+    return add
+
+
+@pytest.fixture
+def score(tmp_path):
+    def score(*flags, truth="truth", out="scores.csv"):
+        paths = [str(tmp_path / name) for name in ("predictions", truth, out)]
+        assert evaluate.main([*paths[:2], "--out", paths[2], *flags]) == 0
+        return read(tmp_path / out)
+
+    return score
+
+
+def test_real_predictions_score_as_with_medpy_and_the_official_scorer(real_data, tmp_path):
+    arguments = [real_data / "scoring/predictions", real_data / "brats2018", "--out", tmp_path / "scores.csv"]
+    with pytest.raises(UserError, match="--prediction-labels"):
+        evaluate.main(list(map(str, arguments)))
+    evaluate.main([*map(str, arguments), "--lesionwise", "--prediction-labels", "brats2023"])
+    rows, expected = read(tmp_path / "scores.csv"), read(real_data / "scoring/expected.csv")
+    assert list(rows[0]) == list(expected[0])
+    assert [(row["case"], row["region"]) for row in rows] == [(row["case"], row["region"]) for row in expected]
+    for name in list(expected[0])[2:]:
+        assert column(rows, name) == pytest.approx(column(expected, name), abs=1e-4), name
+
+
+def test_a_miss_counts_in_the_means_and_the_confusion_matrix(add, score, tmp_path, capsys):
+    add("found", tumour(), tumour())
+    add("missed", tumour(), tumour(0, 0, 0))
+    add("no_truth", None, tumour())
+    rows = score()
+    assert column(rows, "hd95_area") == [0, 0, 0, 374, 374, 374]
+    assert "lesion_dice" not in rows[0]
+    printed = capsys.readouterr()
+    lines = [" ".join(line.split()) for line in printed.out.splitlines()]
+    assert "TC 0.5000 0.5000 1.0000 187.0000 187.0000" in lines
+    assert "overall 0.5000 0.5000 1.0000 187.0000 187.0000" in lines
+    assert "oedema 0.5000 0.0000 0.5000 0.0000" in lines
+    assert "no_truth.nii.gz" in printed.err
+    assert column(read(tmp_path / "scores_confusion.csv"), "background") == [2 * (960 - 192), 32, 64, 96]
+
+
+def test_a_case_without_any_lesion_is_scored(add, score):
+    add("healthy", tumour(0, 0, 0), tumour(0, 0, 0))
+    (row,) = score("--lesionwise")
+    assert [float(value) for value in list(row.values())[2:]] == [1, 1, 1, 0, 0, 1, 0, 0, 0, 0]
+
+
+def test_a_missing_or_ambiguous_prediction_is_an_error(add, score, tmp_path):
+    add("a", tumour(), tumour())
+    add("b", tumour(), None)
+    with pytest.raises(UserError, match=r"no prediction for 1 of the 2 cases; expected b\.nii\.gz"):
+        score()
+    assert not (tmp_path / "scores.csv").exists()
+    add("b-seg", None, tumour())
+    assert len(score()) == 6
+    add("b", None, tumour())
+    with pytest.raises(UserError, match="could be the prediction for b"):
+        score()
+
+
+def test_the_flag_beats_the_recorded_coding_which_beats_the_truths(add, score, tmp_path):
+    add("a", tumour(), tumour(2, 1, 3))
+    with pytest.raises(UserError, match=r"a\.nii\.gz: holds the values 0, 1, 2, 3.*--prediction-labels"):
+        score()
+    nifti.write(tmp_path / "predictions/a.nii.gz", tumour(2, 1, 3), np.eye(4), CODINGS["decathlon"])
+    assert column(score(), "dice") == [1, 1, 1]
+    swapped_core = 2 * 96 / (32 + 96 + 64 + 96)
+    assert column(score("--prediction-labels", "brats2023"), "dice") == pytest.approx([1, swapped_core, 1], abs=1e-6)
+    with pytest.raises(UserError, match="other classes"):
+        score("--prediction-labels", "brats2024ped")
+
+
+def test_ignored_voxels_count_in_no_score(score, tmp_path):
+    save(tmp_path / "truth/Utrecht/0/wmh.nii.gz", tumour(1, 0, 2))
+    save(tmp_path / "predictions/Utrecht_0.nii.gz", tumour(1, 2, 1))
+    (row,) = score("--lesionwise", "met")
+    assert [float(value) for value in list(row.values())[2:]] == [1, 1, 1, 0, 0, 1, 0, 1, 0, 0]
+    assert column(read(tmp_path / "scores_confusion.csv"), "background") == [960 - 32 - 96, 0]
+
+
+def test_distances_are_in_mm_whatever_the_predictions_axis_order(add, score, tmp_path):
+    truth, prediction = np.zeros((2, 6, 5, 4), np.uint8)
+    truth[1, 1, 1] = prediction[1, 1, 2] = 1
+    affine = np.diag([1.0, 2.0, 5.0, 1.0])
+    add("a", truth, None, affine)
+    turned = nibabel.Nifti1Image(prediction, affine).as_reoriented([[2, -1], [0, 1], [1, -1]])
+    save(tmp_path / "predictions/a.nii", np.asarray(turned.dataobj), turned.affine)
+    (row,) = score()
+    assert (float(row["hd95_pooled"]), float(row["hd95_area"])) == (5, 5)
+    save(tmp_path / "predictions/a.nii", prediction)
+    with pytest.raises(UserError, match="different grids"):
+        score()
+
+
+def test_each_case_gets_its_cohorts_settings_unless_one_is_named(add, score):
+    for case in ("BraTS-GLI-00001-000", "BraTS-MET-00001-000"):
+        add(case, tumour(1, 0, 0), tumour(0, 0, 0))
+    assert column(score("--lesionwise"), "lesion_fn")[::3] == [0, 1]
+    assert column(score("--lesionwise", "MET"), "lesion_fn")[::3] == [1, 1]
+
+
+@pytest.mark.parametrize(("case", "labels"), [("a", "brats2024ped"), ("BraTS-MEN-RT-0002-1", "binary")])
+def test_2024_data_is_scored_lesion_wise_only_when_a_cohort_is_named(add, score, case, labels):
+    add(case, tumour(1, 1, 1), tumour(1, 1, 1))
+    with pytest.raises(UserError, match="BraTS 2024"):
+        score("--labels", labels, "--lesionwise")
+    assert score("--labels", labels, "--lesionwise", "GLI")[0]["lesion_tp"] == "1"
+
+
+@pytest.mark.parametrize(
+    "out", ["cases_confusion.csv", "cases.csv", "truth/a.nii.gz", "predictions/a.nii.gz", "scan.nii"]
+)
+def test_no_input_is_overwritten(add, score, tmp_path, out):
+    add("a", tumour(), tumour())
+    save(tmp_path / "scan.nii", tumour())
+    (tmp_path / "cases_confusion.csv").write_text("case,label,t1\na,truth/a.nii.gz,scan.nii\n")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    with pytest.raises(UserError, match="--out"):
+        score(truth="cases_confusion.csv", out=out)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_case_ids_stay_text_in_a_spreadsheet(add, score):
+    for case in ("=1+1", "@sum", "a,b"):
+        add(case, tumour(1, 0, 0), tumour(1, 0, 0))
+    assert [row["case"] for row in score()] == ["'=1+1", "'@sum", "a,b"]
+
+
+def test_a_mistake_gives_one_message_and_status_2(tmp_path):
+    command = [sys.executable, "-m", "jaxseg.evaluate", tmp_path, tmp_path / "absent", "--out", tmp_path / "scores.csv"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert result.stderr.count("\n") == 1
+    assert "absent" in result.stderr
