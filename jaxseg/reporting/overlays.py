@@ -18,7 +18,7 @@ _IGNORED_COLOUR = "#9467bd"
 
 
 def error_maps(task: Task, maps: dict[int, Slice]) -> Figure:
-    figure, axes = panels(1 + len(maps), columns=4, height=2.8)
+    figure, axes = panels(1 + len(maps), columns=1 + len(maps), height=2.8)
     first = next(iter(maps.values()))
     channel = _channel(task, preferred="t1")
     _show_labels(axes[0], task, first["image"][..., channel], first["label"])
