@@ -10,6 +10,7 @@ COMMANDS = {
     "predict": "segment scans with a trained model",
     "evaluate": "score predictions against the truth",
     "check": "describe a data set and list its problems",
+    "study": "train several configs on the same splits and compare them",
     "report": "write one HTML page for a run or a comparison",
     "benchmark": "measure throughput on this machine's devices",
 }

@@ -1,10 +1,39 @@
-"""What every command shares: how it ends."""
+"""What the commands share: some argument types, and how they end."""
 
+import argparse
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from jaxseg.errors import UserError
+
+Number = TypeVar("Number", int, float)
+
+
+def positive(kind: type[Number]) -> Callable[[str], Number]:
+    def number(text: str) -> Number:
+        if not 0 < kind(text) < 2**30:
+            raise argparse.ArgumentTypeError(f"must be above 0 and below 2³⁰, not {text}")
+        return kind(text)
+
+    return number
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change settings, as in sampler.batch=4",
+    )
+
+
+def add_length(parser: argparse.ArgumentParser) -> None:
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=positive(int), metavar="N", help="train N steps instead of the config's epochs")
+    length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
 def run(main: Callable[[], int]) -> NoReturn:

@@ -3,3 +3,8 @@
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the file or setting, and the cause."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)

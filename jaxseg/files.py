@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("JAXSEG_CACHE") or platformdirs.user_cache_dir("jaxseg"))
+    if os.environ.get("JAXSEG_CACHE"):
+        return Path(os.environ["JAXSEG_CACHE"])
+    import platformdirs  # Late, so that the GPU check runs on an image that holds only the JAX stack.
+
+    return platformdirs.user_cache_path("jaxseg")
 
 
 @contextmanager

@@ -103,6 +103,19 @@ def cross_entropy_and_region_dice(logits: Logits, labels: Labels, mask: Mask, co
     return cross_entropy(logits, labels, mask, context) + 0.5 * gaps.sum()
 
 
+SHIPPED: dict[str, Loss] = {
+    loss.__name__: loss
+    for loss in (
+        cross_entropy,
+        weighted_cross_entropy,
+        dice,
+        generalised_dice,
+        lesion_dice,
+        cross_entropy_and_region_dice,
+    )
+}
+
+
 def kernel_penalty(params: Any, *, l1: float, l2: float) -> Scalar:
     """l1 Σ|W| + l2 ΣW² over the parameters named "kernel", outside the layer named "classifier"."""
     penalty = jnp.float32(0)

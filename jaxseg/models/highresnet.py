@@ -25,6 +25,8 @@ class HighResNet(Network):
                 main = Conv(width, dilation=2**level, bias=False, act=True)(Act()(x, mode), mode)
                 main = Conv(width, dilation=2**level, bias=False)(main, mode)
                 extra = width - x.shape[mode.form.channel_axis]
-                x = main + jnp.pad(x, [(extra // 2, extra - extra // 2) if a == "c" else (0, 0) for a in mode.form.axes])
+                x = main + jnp.pad(
+                    x, [(extra // 2, extra - extra // 2) if a == "c" else (0, 0) for a in mode.form.axes]
+                )
         x = Conv(self.hidden, 1, bias=False, act=True)(x, mode)
         return mode.form.leave(Conv(classes, 1, name="classifier")(x, mode))

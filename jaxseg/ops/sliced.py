@@ -115,7 +115,12 @@ class _Runs:
 
     def matrix(self, kernel: Kernel) -> Array:
         """`[z tap × out, x tap × y tap × in]`. The z taps descend, so that `add_z` never reads past either end."""
-        return kernel[:, :, ::-1].transpose(2, 4, 0, 1, 3).reshape(kernel.shape[2] * kernel.shape[4], -1).astype(self.dtype)
+        return (
+            kernel[:, :, ::-1]
+            .transpose(2, 4, 0, 1, 3)
+            .reshape(kernel.shape[2] * kernel.shape[4], -1)
+            .astype(self.dtype)
+        )
 
     def add_z(self, product: Array) -> Array:
         """Shift each z tap's share of `matrix @ gather_xy` into place and sum them."""
@@ -153,7 +158,9 @@ def _backward(runs: _Runs, buffer: Array, kernel: Kernel, cotangent: Array) -> t
         rows, taps = carry
         columns = back.gather_xy(stored, run)
         rows = _write(rows, back.add_z(_dot(matrix, columns)), (0, run * runs.length))
-        return rows, taps + jnp.einsum("av,bv->ab", columns, runs.gather_z(buffer, run), preferred_element_type=jnp.float32)
+        return rows, taps + jnp.einsum(
+            "av,bv->ab", columns, runs.gather_z(buffer, run), preferred_element_type=jnp.float32
+        )
 
     start = jnp.zeros((inputs, runs.count * runs.length), buffer.dtype), jnp.zeros((x * y * outputs, z * inputs))
     rows, taps = lax.fori_loop(0, runs.count, differentiate, start)
@@ -170,7 +177,9 @@ def _correlate_forward(runs: _Runs, widths: tuple[int, ...], parts: list[Array],
     return y, (buffer, kernel)
 
 
-def _correlate_backward(runs: _Runs, widths: tuple[int, ...], saved: Any, cotangent: Array) -> tuple[list[Array], Kernel]:
+def _correlate_backward(
+    runs: _Runs, widths: tuple[int, ...], saved: Any, cotangent: Array
+) -> tuple[list[Array], Kernel]:
     of_input, of_kernel = _backward(runs, *saved, cotangent)
     return list(lax.split(of_input, widths)), of_kernel
 

@@ -1,0 +1,1 @@
+"""Timing the real training and inference code on generated scans."""

@@ -1,0 +1,109 @@
+"""An experiment's settings. The defaults are the thesis's; a config file assigns one to `config`."""
+
+import importlib.util
+import sys
+import traceback
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from jaxseg import losses
+from jaxseg.errors import UserError, require
+from jaxseg.models import Network, VNet
+from jaxseg.optimizers import Adam, Optimizer
+from jaxseg.sampling import BaseASS, Sampler
+from jaxseg.settings import override
+
+_PACKAGE = Path(__file__).parent
+# Inside the package once installed, beside it in a clone.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclass(frozen=True)
+class Config:
+    network: Network = field(default_factory=VNet)
+    sampler: Sampler = field(default_factory=BaseASS)
+    loss: losses.Loss = losses.cross_entropy
+    optimizer: Optimizer = field(default_factory=Adam)
+    l1: float = 1e-5
+    l2: float = 5e-3
+    epochs: int = 50
+    mirror: bool = False
+    """Mirror the batch left to right on half of the steps."""
+    locator: "Locator | None" = None
+    """A first network that finds the lesion's box, making this the second of a cascade."""
+    train_fraction: float = 0.6
+    validation_patches: int = 400
+    norm_momentum: float = 0.99
+    precision: Literal["bfloat16", "float32"] = "bfloat16"
+    form: Literal["auto", "plain", "direct", "folded", "sliced"] = "auto"
+    pool_gb: float | None = None
+    """Memory for resident scans over all devices; by default 40% of what they have."""
+    checkpoint_seconds: float = 120.0
+    published: tuple[float, float, float] | None = None
+    """The publication's mean Dice for WT, TC and ET, shown beside results."""
+
+    def check(self) -> None:
+        require(isinstance(self.network, Network), "network must be a jaxseg.models.Network")
+        require(self.epochs >= 1, "epochs must be at least 1")
+        require(0 < self.train_fraction <= 1, "train_fraction must be above 0 and at most 1")
+        require(0 <= self.norm_momentum < 1, "norm_momentum must be at least 0 and below 1")
+        require(self.pool_gb is None or self.pool_gb > 0, "pool_gb must be above 0")
+        patch, multiple = self.sampler.patch, self.network.multiple
+        nearest = tuple(max(round(side / multiple), 1) * multiple for side in patch)
+        hint = ",".join(map(str, nearest))
+        require(
+            tuple(patch) == nearest, f"sampler.patch is {patch}, but sides must be multiples of {multiple}: try {hint}"
+        )
+        if self.locator:
+            self.locator.config.check()
+
+
+@dataclass(frozen=True)
+class Locator:
+    config: Config
+    """Trained on lesion against background, as a run of its own."""
+    min_voxels: int = 3000
+    """Smaller detections are dropped, except the largest."""
+    margin: int = 0
+    """Voxels added around the box."""
+
+
+def find(name: str | Path) -> Path:
+    """A bare name is the shipped config of that name, if there is one; anything else is a path."""
+    path = Path(name)
+    shipped = (SHIPPED / path.name).with_suffix(".py") if path.name else SHIPPED
+    if str(name) == path.name and shipped.is_file():
+        if path.is_file() and path.read_bytes() != shipped.read_bytes():
+            raise UserError(f"{name} is both a shipped config and a file here: say ./{name} or {shipped.stem}")
+        return shipped
+    names = ", ".join(sorted(file.name for file in SHIPPED.glob("*.py")))
+    require(path.is_file() and path.suffix == ".py", f"{name}: no such config file; the shipped ones are {names}")
+    return path
+
+
+def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:
+    """Run a config file, and apply `key=value` assignments to its `config`."""
+    path = find(name)
+    spec = importlib.util.spec_from_file_location(f"jaxseg_config_{zlib.crc32(bytes(path.resolve()))}", path)
+    assert spec
+    # Dataclasses resolve their annotations through sys.modules.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    config = getattr(module, "config", None)
+    if not isinstance(config, Config):
+        raise UserError(f"{path} must assign a jaxseg.config.Config to `config`")
+    return adjust(config, assignments)
+
+
+def adjust(config: Config, assignments: Sequence[str]) -> Config:
+    for assignment in assignments:
+        config = override(config, assignment)
+    config.check()
+    return config

@@ -1,0 +1,125 @@
+"""Segmenting a stream of scans with one model or an ensemble, a scan on each device at a time."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from jaxseg.errors import require
+from jaxseg.inference import volume, window
+from jaxseg.inference.cascade import lesion_box
+from jaxseg.inference.model import Model
+from jaxseg.ops import likeliest
+from jaxseg.parallel import Team
+
+_SPACING_TOLERANCE = 0.05
+
+
+class Prepared(Protocol):
+    @property
+    def image(self) -> np.ndarray: ...
+    @property
+    def brain(self) -> np.ndarray: ...
+
+
+S = TypeVar("S", bound=Prepared)
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    labels: UInt8[np.ndarray, "x y z"]
+    probabilities: Float[np.ndarray, "x y z class"] | None
+
+
+@partial(jax.jit, donate_argnums=0)
+def masked(probabilities: Float[Array, "scan class x y z"], mask: Array) -> Array:
+    """Exactly background outside the mask."""
+    background = jnp.arange(probabilities.shape[1])[:, None, None, None] == 0
+    return jnp.where(mask[:, None], probabilities, background)
+
+
+_likeliest = jax.jit(jax.vmap(likeliest))
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    models: Sequence[Model]
+    team: Team
+    mirror: bool = False
+    """Average with the prediction for the scan mirrored left to right."""
+    keep_probabilities: bool = False
+    form: str = "auto"
+
+    def __post_init__(self) -> None:
+        first = self.models[0].task
+        for task in (model.task for model in self.models):
+            require(
+                task.channels == first.channels and task.coding.classes == first.coding.classes,
+                f"an ensemble's models must share channels and classes, but one has {first.channels} and "
+                f"{first.coding.classes} and another {task.channels} and {task.coding.classes}",
+            )
+            require(
+                np.allclose(task.spacing, first.spacing, rtol=_SPACING_TOLERANCE),
+                f"an ensemble's models must share a spacing, but they have {first.spacing} and {task.spacing} mm",
+            )
+
+    def segment(self, scans: Iterable[S]) -> Iterator[tuple[S, Segmentation]]:
+        """Results in order. A scan's result does not depend on the others."""
+        group: list[S] = []
+        for scan in scans:
+            if group and self._window(scan) != self._window(group[0]):
+                yield from self._segment_group(group)
+                group = []
+            group.append(scan)
+            if len(group) == len(self._team(self._window(scan))):
+                yield from self._segment_group(group)
+                group = []
+        if group:
+            yield from self._segment_group(group)
+
+    def _window(self, scan: Prepared) -> window.Shape:
+        stages = [stage for model in self.models for stage in (model, model.locator and model.locator.model) if stage]
+        multiple = math.lcm(*(stage.network.multiple for stage in stages))
+        x, y, z = (-(-max(sides) // multiple) * multiple for sides in zip(*(s.window for s in stages), strict=True))
+        return window.fit([scan.brain.shape], multiple, (x, y, z))
+
+    def _team(self, shape: window.Shape) -> Team:
+        """CPU devices share one memory, which a scan large enough for tiles needs to itself."""
+        huge = math.prod(shape) > 2 * max(model.network.max_voxels for model in self.models)
+        return Team(self.team.devices[:1]) if huge and self.team.platform == "cpu" else self.team
+
+    def _segment_group(self, scans: list[S]) -> Iterator[tuple[S, Segmentation]]:
+        shape = self._window(scans[0])
+        team = self._team(shape)
+        empty = [None] * (len(team) - len(scans))
+        images = window.stack([*(scan.image for scan in scans), *empty], shape, scans[0].image)
+        brains = window.stack([*(scan.brain for scan in scans), *empty], shape, scans[0].brain)
+        total = self._probabilities(self.models[0], team, images, brains)
+        for model in self.models[1:]:
+            total += self._probabilities(model, team, images, brains)
+        labels = np.asarray(_likeliest(total))
+        for index, scan in enumerate(scans):
+            box = window.box(scan.brain.shape, shape)
+            kept = (
+                np.moveaxis(np.asarray(total)[index], 0, -1)[box] / len(self.models)
+                if self.keep_probabilities
+                else None
+            )
+            yield scan, Segmentation(labels[index][box], kept)
+
+    def _probabilities(self, model: Model, team: Team, images: np.ndarray, masks: np.ndarray) -> Array:
+        forward = volume.mapped(model.network, model.classes, self.form, model.precision, team)
+        located = model.locator and self._probabilities(model.locator.model, team, images, masks)
+        probabilities = forward(model.variables, images)
+        if self.mirror:
+            probabilities = (probabilities + jnp.flip(forward(model.variables, images[:, ::-1]), 2)) / 2
+        if model.locator:
+            found = np.asarray(_likeliest(located)) > 0
+            masks = masks & np.stack([lesion_box(one, model.locator.min_voxels, model.locator.margin) for one in found])
+        return masked(probabilities, masks)

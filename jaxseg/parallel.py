@@ -1,0 +1,124 @@
+"""Everything that knows there is more than one device or host."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jaxtyping import Array
+
+from jaxseg.errors import UserError
+
+T = TypeVar("T")
+_AXIS = "device"
+
+
+@dataclass(frozen=True)
+class Team:
+    """The devices, on all hosts, that share a batch."""
+
+    devices: tuple[Any, ...]
+
+    @classmethod
+    def for_batch(cls, batch: int) -> "Team":
+        """Every device, but on a single host no more than there are examples."""
+        return cls(tuple(jax.devices() if jax.process_count() > 1 else jax.devices()[:batch]))
+
+    @classmethod
+    def on_this_host(cls) -> "Team":
+        return cls(tuple(jax.local_devices()))
+
+    def __len__(self) -> int:
+        return len(self.devices)
+
+    @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+    @property
+    def local(self) -> "Team":
+        return Team(tuple(device for device in self.devices if device.process_index == jax.process_index()))
+
+    @cached_property
+    def local_ranks(self) -> list[int]:
+        """What `rank()` gives on each of this host's devices."""
+        return np.asarray(self.pmap(lambda _: rank())(np.zeros(len(self.local)))).tolist()
+
+    def pmap(
+        self, function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, donate: Sequence[int] = ()
+    ) -> Any:
+        """Compile `function` for every device. An axis of None marks a value that all devices hold alike."""
+        return jax.pmap(
+            function, _AXIS, in_axes=in_axes, out_axes=out_axes, donate_argnums=tuple(donate), devices=self.devices
+        )
+
+    def replicate(self, tree: T) -> T:
+        """Place host arrays as a mapped function's own outputs are placed, so that feeding those back is no new case."""
+        return self.pmap(lambda tree, _: tree, (None, 0), None)(tree, np.zeros(len(self.local)))
+
+
+# Inside a mapped function.
+
+
+def rank() -> Array:
+    return lax.axis_index(_AXIS)
+
+
+def size() -> int:
+    return lax.axis_size(_AXIS)
+
+
+def total(tree: T) -> T:
+    return lax.psum(tree, _AXIS)
+
+
+def mean(tree: T) -> T:
+    return lax.pmean(tree, _AXIS)
+
+
+def interleave(rows: Array) -> Array:
+    """Every device's rows on every device: row r of device d lands at r × devices + d."""
+    return lax.collapse(lax.all_gather(rows, _AXIS, axis=1), 0, 2)
+
+
+def total_and_deal(rows: Array) -> Array:
+    """Sum across devices and give each device its consecutive share of the rows."""
+    return lax.psum_scatter(rows, _AXIS, tiled=True)
+
+
+# Between hosts. Every process must make the same calls in the same order.
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def from_all_hosts(numbers: Sequence[int]) -> np.ndarray:
+    """`[process, number]`."""
+    mine = np.array(numbers, np.int32)
+    return multihost_utils.process_allgather(mine) if jax.process_count() > 1 else mine[None]
+
+
+def on_leader(action: Callable[[], T]) -> T:
+    """Run `action` in the first process alone; every process gets its result, or its user-facing error."""
+    if jax.process_count() == 1:
+        return action()
+    outcome: Any = None
+    if is_leader():
+        try:
+            outcome = action()
+        except (UserError, OSError) as error:
+            outcome = error
+    message = pickle.dumps(outcome)
+    # Few distinct lengths, since each is compiled.
+    length = max(1024, 1 << int(from_all_hosts([len(message)])[0, 0]).bit_length())
+    words = multihost_utils.broadcast_one_to_all(np.frombuffer(message.ljust(length), np.int32))
+    outcome = pickle.loads(np.asarray(words).tobytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome

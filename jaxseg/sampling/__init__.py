@@ -1,0 +1,19 @@
+"""Where training patches come from. Everything here runs on the device, inside the step."""
+
+from jaxseg.sampling.adaptive import CASED, BaseASS, BaseASSMedian
+from jaxseg.sampling.dense import Dense
+from jaxseg.sampling.fixed import ForegroundBackground, PerClass
+from jaxseg.sampling.sampler import Clock, Sampler, Uniform, Volume
+
+__all__ = [
+    "CASED",
+    "BaseASS",
+    "BaseASSMedian",
+    "Clock",
+    "Dense",
+    "ForegroundBackground",
+    "PerClass",
+    "Sampler",
+    "Uniform",
+    "Volume",
+]

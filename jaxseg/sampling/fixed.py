@@ -1,0 +1,28 @@
+"""Samplers whose law depends on the labels alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxseg.sampling.sampler import Sampler, Volume
+
+
+@dataclass(frozen=True)
+class ForegroundBackground(Sampler):
+    """Exactly half of each batch is centred on lesion and half on healthy brain; a coin fills an odd place."""
+
+    def sets(self, volume: Volume) -> Sequence[Array]:
+        return [volume.lesion, volume.label == 0]
+
+    def shares(self, present: Array, progress: Array) -> Array:
+        return jnp.array([[1.0, 0.0], [0.0, 1.0]] * (self.batch // 2) + [[0.5, 0.5]] * (self.batch % 2))
+
+
+@dataclass(frozen=True)
+class PerClass(Sampler):
+    """Every class is as likely at the centre."""
+
+    def sets(self, volume: Volume) -> Sequence[Array]:
+        return volume.by_class

@@ -1,0 +1,185 @@
+"""The law that all patch samplers share, drawn from directly.
+
+A sampler names voxel sets X_k, their shares π_k and optionally an acceptance a. With n_k the number of subjects
+whose X_k is not empty, the centre of a patch has the law
+
+    P(subject s, voxel v) ∝ Σ_k π_k · [v in X_k,s] / (n_k |X_k,s|) · a(s, v)
+
+which is what proposing a set, a subject and a voxel, and rejecting with probability 1 − a, would give.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxseg import parallel
+from jaxseg.data.task import IGNORED, Subject
+from jaxseg.errors import require
+from jaxseg.ops import likeliest
+from jaxseg.sampling.resident import Draws, Resident, Scans, Shape, Survey, deal_patches, from_holder, locate
+
+MIN_ACCEPTANCE = 1e-4
+"""Stands for giving up after 10,000 rejections: where nothing is acceptable, the law is the proposal's."""
+
+
+class Volume(NamedTuple):
+    """One training subject, as a sampler sees it between epochs."""
+
+    label: Int[Array, "x y z"]
+    brain: Bool[Array, "x y z"]
+    error: Float[Array, "x y z"]
+    """1 − the probability of the true class; all ones until the first refresh, and if the sampler is not adaptive."""
+    predicted: Int[Array, "x y z"]
+    """The likeliest class; all background until then."""
+    classes: int
+
+    @classmethod
+    def of(cls, scan: Scans, classes: int, probabilities: Float[Array, "class x y z"] | None) -> "Volume":
+        if probabilities is None:
+            return cls(scan.label, scan.brain, jnp.ones(scan.label.shape), jnp.zeros_like(scan.label), classes)
+        right = sum(jnp.where(scan.label == k, probabilities[k], 0) for k in range(classes))
+        error = jnp.where(scan.label == IGNORED, 0, 1 - right)
+        return cls(scan.label, scan.brain, error, likeliest(probabilities), classes)
+
+    @property
+    def lesion(self) -> Bool[Array, "x y z"]:
+        return (self.label > 0) & (self.label != IGNORED)
+
+    @property
+    def by_class(self) -> list[Bool[Array, "x y z"]]:
+        return [self.label == k for k in range(self.classes)]
+
+
+class Clock(NamedTuple):
+    key: PRNGKeyArray
+    """The run's own, the same at every step."""
+    step: Int[Array, ""]
+    progress: Float[Array, ""]
+    """Steps taken over steps in the run."""
+
+
+class Batch(NamedTuple):
+    """One device's share of a step."""
+
+    image: Float[Array, "batch x y z channel"]
+    label: Int[Array, "batch x y z"]
+    mask: Bool[Array, "batch x y z"]
+    """The voxels that count in the loss."""
+    real: Float[Array, " batch"]
+    """0 for the fillers that even out the devices' shares."""
+
+
+def choose(key: PRNGKeyArray, weights: Array) -> Array:
+    """An index along the last axis, in proportion to `weights`."""
+    return jax.random.categorical(key, jnp.log(weights))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Subclasses define `sets`, and may define `shares` and `acceptance`."""
+
+    patch: Shape = (64, 64, 64)
+    batch: int = 10
+    steps_per_epoch: int = 60
+
+    adaptive: ClassVar[bool] = False
+    """Whether `Volume.error` and `Volume.predicted` are refreshed after each epoch."""
+
+    def __post_init__(self) -> None:
+        require(min(self.batch, self.steps_per_epoch) >= 1, "batch and steps_per_epoch must be at least 1")
+
+    def sets(self, volume: Volume) -> Sequence[Bool[Array, "x y z"]]:
+        """Up to 32 sets of voxels, which may overlap. Only their brain voxels can be centres."""
+        raise NotImplementedError
+
+    def shares(self, present: Bool[Array, " set"], progress: Array) -> Float[Array, "*batch set"]:
+        """A weight for each set, or a row of them for each patch. Sets that no subject has are then dropped."""
+        return jnp.ones(len(present))
+
+    def acceptance(self, volume: Volume) -> Float[Array, "x y z"] | None:
+        """The probability of keeping a proposed centre."""
+        return None
+
+    def notes(self, volume: Volume) -> Any:
+        """Arrays that an overridden `draw` finds in `Survey.notes`."""
+        return None
+
+    def schedule(self, progress: float) -> dict[str, float]:
+        """Values to log."""
+        return {}
+
+    def usable(self, subject: Subject) -> bool:
+        return True
+
+    def epoch_steps(self, subjects: int) -> int:
+        return self.steps_per_epoch
+
+    def window(self, smallest: Shape) -> Shape:
+        """The size that scans are held and predicted at, given the smallest that fits them."""
+        return smallest
+
+    def for_validation(self) -> "Sampler":
+        return Uniform(self.patch, self.batch, self.steps_per_epoch)
+
+    def survey(self, volume: Volume) -> Survey:
+        """One row of `Resident.survey`."""
+        sets = [voxels & volume.brain for voxels in self.sets(volume)]
+        require(1 <= len(sets) <= 32, f"{type(self).__name__} has {len(sets)} sets; the limits are 1 and 32")
+        bits = sum(voxels.astype(jnp.uint8 if len(sets) <= 8 else jnp.uint32) << k for k, voxels in enumerate(sets))
+        counts = jnp.stack([voxels.sum((1, 2), dtype=jnp.float32) for voxels in sets])
+        planes, acceptance = counts, self.acceptance(volume)
+        if acceptance is not None:
+            acceptance = jnp.clip(acceptance, MIN_ACCEPTANCE, 1).astype(jnp.float16)
+            planes = jnp.stack([jnp.where(voxels, acceptance.astype(jnp.float32), 0).sum((1, 2)) for voxels in sets])
+        return Survey(jnp.asarray(bits), acceptance, counts.sum(1), planes, self.notes(volume))
+
+    def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
+        """A whole batch's centres from the first `slots` slots, the same on any number of devices."""
+        survey = resident.survey
+        sizes, mass = (parallel.interleave(table)[:slots] for table in (survey.sizes, survey.planes.sum(-1)))
+        holders = (sizes > 0).sum(0)
+        shares = jnp.broadcast_to(jnp.asarray(self.shares(holders > 0, clock.progress)), (self.batch, len(holders)))
+        shares = jnp.where(holders > 0, shares, 0)
+        shares = jnp.where(shares.sum(1, keepdims=True) > 0, shares, 1)
+
+        def one(key: PRNGKeyArray, shares: Array) -> Draws:
+            keys = jax.random.split(key, 4)
+            slot, k = jnp.divmod(
+                choose(keys[0], (shares * mass / jnp.maximum(sizes * holders, 1)).ravel()), len(holders)
+            )
+            row, _ = locate(slot)
+            x = choose(keys[1], survey.planes[row, k])
+            plane = (survey.sets[row, x] >> k.astype(survey.sets.dtype) & 1).astype(jnp.float32)
+            if survey.acceptance is not None:
+                plane *= survey.acceptance[row, x]
+            y = choose(keys[2], plane.sum(1))
+            return Draws(slot, jnp.stack([x, y, choose(keys[3], plane[y])]))
+
+        slot, centre = jax.vmap(one)(jax.random.split(key, self.batch), shares)
+        return Draws(slot, from_holder(centre, slot))
+
+    def gather(self, scans: Scans, draws: Draws) -> tuple[Array, Array, Array]:
+        """This device's images, labels, and voxels that may count in the loss."""
+        image, label = (deal_patches(rows, draws, self.patch) for rows in (scans.image, scans.label))
+        return image, label, jnp.bool_(True)
+
+    def sample(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> tuple[Batch, Array]:
+        """This device's share of a batch, and the class at every centre of the whole batch."""
+        draws = self.draw(resident, slots, key, clock)
+        image, label, region = self.gather(resident.scans, draws)
+        real = parallel.rank() * len(image) + jnp.arange(len(image)) < self.batch
+        mask = region & (label != IGNORED) & real[:, None, None, None]
+        centres = resident.scans.label[(locate(draws.slot)[0], *draws.centre.T)]
+        return Batch(image, label, mask, real.astype(jnp.float32)), from_holder(centres.astype(jnp.int32), draws.slot)
+
+
+@dataclass(frozen=True)
+class Uniform(Sampler):
+    """Any subject, then any of its brain voxels."""
+
+    def sets(self, volume: Volume) -> Sequence[Array]:
+        return [volume.brain]

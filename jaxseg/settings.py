@@ -1,0 +1,107 @@
+"""Reading and changing the values of nested frozen dataclasses: what `--set` and config.json rest on."""
+
+import ast
+import dataclasses
+import difflib
+import functools
+import types
+import typing
+from typing import Any, TypeVar
+
+import flax.linen as nn
+import numpy as np
+
+from jaxseg import losses
+from jaxseg.errors import UserError
+
+T = TypeVar("T")
+
+
+def _names(settings: Any) -> list[str]:
+    hidden = ("parent", "name") if isinstance(settings, nn.Module) else ()
+    return [field.name for field in dataclasses.fields(settings) if field.name not in hidden]
+
+
+def _title(definition: Any) -> str:
+    """A shipped class or function goes by its bare name, so that moving it does not orphan stored runs."""
+    return definition.__qualname__ if definition.__module__.startswith("jaxseg.") else f"user:{definition.__qualname__}"
+
+
+def describe(value: Any) -> Any:
+    """`value` as JSON data that is the same in every process."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {"type": _title(type(value))} | {name: describe(getattr(value, name)) for name in _names(value)}
+    if isinstance(value, functools.partial):
+        return describe({"type": value.func, "args": value.args} | value.keywords)
+    if isinstance(value, dict):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [describe(item) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _title(value if hasattr(value, "__qualname__") else type(value))
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[str]:
+    """The dotted names at which two descriptions differ."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [found for key in old | new for found in differences(old.get(key), new.get(key), f"{path}{key}.")]
+    return [] if old == new else [path.rstrip(".")]
+
+
+def override(settings: T, assignment: str) -> T:
+    """Apply one `dotted.key=value`."""
+    key, equals, text = assignment.partition("=")
+    if not equals:
+        raise UserError(f"--set {assignment}: expected key=value")
+    try:
+        return _replace(settings, key.strip().split("."), text.strip())
+    except UserError as error:
+        raise UserError(f"--set {assignment}: {error}") from error
+
+
+def _replace(settings: Any, path: list[str], text: str) -> Any:
+    name, *rest = path
+    names = _names(settings) if dataclasses.is_dataclass(settings) else []
+    if name not in names:
+        close = difflib.get_close_matches(name, names, 1)
+        hint = f"did you mean '{close[0]}'?" if close else f"the settings here are: {', '.join(names) or 'none'}"
+        raise UserError(f"there is no setting '{name}'; {hint}")
+    if rest:
+        value = _replace(getattr(settings, name), rest, text)
+    else:
+        value = _parse(text, typing.get_type_hints(type(settings))[name])
+    return dataclasses.replace(settings, **{name: value})
+
+
+def _parse(text: str, kind: Any) -> Any:
+    if kind == losses.Loss:
+        if text not in losses.SHIPPED:
+            raise UserError(f"the losses are: {', '.join(losses.SHIPPED)}")
+        return losses.SHIPPED[text]
+    try:
+        value = ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
+    except (ValueError, SyntaxError):
+        value = text
+    try:
+        return _conform(value, kind)
+    except TypeError:
+        expected = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+        raise UserError(f"expected {expected}") from None
+
+
+def _conform(value: Any, kind: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None and type(None) in arguments else _conform(value, arguments[0])
+    if origin is tuple:
+        items = value if isinstance(value, tuple | list) else [value] * (1 if ... in arguments else len(arguments))
+        if ... in arguments or len(items) == len(arguments):
+            return tuple(_conform(item, arguments[0]) for item in items)
+    if kind is float and type(value) in (int, float):
+        return float(value)
+    if type(value) is kind or kind is Any or (origin is typing.Literal and value in arguments):
+        return value
+    raise TypeError

@@ -1,0 +1,1 @@
+"""The step, the pool of resident scans, the loop, and the run folder."""

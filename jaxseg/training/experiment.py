@@ -1,0 +1,119 @@
+"""One run from start to finish: claim its folder, train, and leave a model, scores and a report."""
+
+import dataclasses
+import hashlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxseg import parallel, runtime
+from jaxseg.data.merged import lesion_subject, lesion_task
+from jaxseg.errors import require
+from jaxseg.inference import model as models
+from jaxseg.inference.segmenter import Segmenter
+from jaxseg.parallel import Team
+from jaxseg.settings import describe
+from jaxseg.training import validation
+from jaxseg.training.loop import Loop
+from jaxseg.training.pace import Pace
+from jaxseg.training.run_folder import RunFolder
+from jaxseg.training.trainer import Problem, Trainer
+
+_MEMORY_ADVICE = "start a new run with a lower sampler.batch, sampler.patch or pool_gb, as in --set sampler.batch=4"
+
+
+@dataclass(frozen=True)
+class Length:
+    """Steps or minutes; with neither, the config's epochs."""
+
+    steps: int | None = None
+    minutes: float | None = None
+
+    def part(self, share: float) -> "Length":
+        return Length(
+            self.steps and max(round(self.steps * share), 1), self.minutes and self.minutes * share / (1 + share)
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    dice: dict[str, float]
+    """Each region's mean over the held-out cases."""
+    seconds: float
+    already_finished: bool
+
+
+def run(problem: Problem, length: Length, out: Path, name: str, started: float) -> Outcome:
+    """Train into `out`, or resume there. `started` is the `time.monotonic()` from which minutes count."""
+    sampler = problem.config.sampler
+    require(
+        any(any(subject.class_counts[1:]) for subject in problem.train),
+        "no training case has any lesion inside its brain, so there is nothing to learn",
+    )
+    usable = dataclasses.replace(problem, train=[subject for subject in problem.train if sampler.usable(subject)])
+    team, folder = Team.for_batch(sampler.batch), RunFolder(out)
+    try:
+        slots = parallel.on_leader(lambda: folder.claim(_identity(problem, length, name), usable.slots(team)))
+        if final := parallel.on_leader(folder.final_record):
+            return Outcome(final["dice"], final["seconds"], already_finished=True)
+        earlier_seconds = 0.0
+        if problem.config.locator:
+            earlier_seconds = _run_locator(problem, length, out / "locator", name, started).seconds
+            started = time.monotonic()
+        with runtime.memory_advice(_MEMORY_ADVICE):
+            trainer = Trainer(usable, team, slots)
+            steps = length.steps or problem.config.epochs * sampler.epoch_steps(len(usable.train))
+            pace = Pace(trainer.epoch_steps, *((None, length.minutes * 60) if length.minutes else (steps, None)))
+            loop = Loop(trainer, folder, pace, started)
+            loop.run(earlier_seconds)
+            model = trainer.model()
+            dice = parallel.on_leader(lambda: _deliver(model, problem, team.local, folder))
+        loop.log("final", dice=dice)
+        parallel.on_leader(lambda: _report(out))
+        return Outcome(dice, loop.seconds(), already_finished=False)
+    finally:
+        folder.release()
+
+
+def _identity(problem: Problem, length: Length, name: str) -> dict[str, Any]:
+    """What must be the same for a command to resume a run."""
+    digest = hashlib.sha256()
+    for subject in (*problem.train, *problem.val):
+        middle = len(subject.brain) // 2
+        digest.update(repr(subject.class_counts).encode() + subject.image[middle].tobytes())
+    return {
+        "name": name,
+        "config": describe(problem.config),
+        "seed": problem.seed,
+        **dataclasses.asdict(length),
+        "task": problem.task.to_json(),
+        "split": {"train": [subject.id for subject in problem.train], "val": [subject.id for subject in problem.val]},
+        "data": digest.hexdigest(),
+    }
+
+
+def _run_locator(problem: Problem, length: Length, out: Path, name: str, started: float) -> Outcome:
+    assert problem.config.locator
+    config = problem.config.locator.config
+    train, val = ([lesion_subject(subject) for subject in subjects] for subjects in (problem.train, problem.val))
+    first = Problem(config, lesion_task(problem.task), train, val, problem.seed)
+    return run(first, length.part(config.epochs / problem.config.epochs), out, f"{name} locator", started)
+
+
+def _deliver(model: models.Model, problem: Problem, team: Team, folder: RunFolder) -> dict[str, float]:
+    if locator := problem.config.locator:
+        first = models.load(folder.path / "locator", (problem.config,))
+        model = dataclasses.replace(model, locator=models.BoxFinder(first, locator.min_voxels, locator.margin))
+    models.save(model, folder.path / "model")
+    results = validation.score(Segmenter([model], team, form=problem.config.form), problem.val)
+    folder.write_json("validation.json", {"cases": {case: found.confusion.tolist() for case, found in results.items()}})
+    for name, arrays in validation.examples(results).items():
+        folder.write_slice(name, arrays)
+    return validation.mean_dice(results)
+
+
+def _report(out: Path) -> None:
+    from jaxseg.reporting.page import write_report  # Late, to reach the first step sooner.
+
+    write_report([out], out / "report.html")

@@ -1,0 +1,33 @@
+"""Turning SIGTERM and Ctrl-C into a request to checkpoint and stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Stopped(Exception):
+    """The run is checkpointed and can be resumed."""
+
+    def __init__(self, signal_number: int, step: int) -> None:
+        super().__init__(f"stopped at step {step}")
+        self.status, self.step = 128 + signal_number, step
+
+
+@contextmanager
+def deferred() -> Iterator[Callable[[], int]]:
+    """Yield a function that gives the signal received so far, or 0. A second Ctrl-C is not deferred."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield lambda: received[0] if received else 0
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,153 @@
+"""The training step and the validation pass, as pure functions to be mapped over the devices."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxseg import losses, parallel
+from jaxseg.config import Config
+from jaxseg.models import Mode
+from jaxseg.ops import FORMS, Form, likeliest
+from jaxseg.sampling import Clock
+from jaxseg.sampling.resident import Resident
+from jaxseg.sampling.sampler import Batch
+
+
+class Tally(NamedTuple):
+    """Sums over steps."""
+
+    steps: Float[Array, ""]
+    loss: Float[Array, ""]
+    penalty: Float[Array, ""]
+    gradient_norm: Float[Array, ""]
+    confusion: Float[Array, "true predicted"]
+    centres: Float[Array, " class"]
+
+    @classmethod
+    def empty(cls, classes: int) -> "Tally":
+        shapes = ((), (), (), (), (classes, classes), (classes,))
+        return cls(*(np.zeros(shape, np.float32) for shape in shapes))  # type: ignore[arg-type]
+
+
+class State(NamedTuple):
+    step: Int[Array, ""]
+    variables: Any
+    optimizer: Any
+    tally: Tally
+    """Of the epoch so far."""
+
+
+def norm_momentum(step: Array, limit: float) -> Array:
+    """Running statistics average about the last tenth of the steps taken, until `limit` makes that shorter.
+
+    A constant 0.99 would leave them 55% their initial values after 60 steps.
+    """
+    return jnp.minimum(step / (step + 10), limit)
+
+
+@dataclass(frozen=True)
+class Stepper:
+    config: Config
+    form: Form
+    channels: int
+    class_shares: tuple[float, ...]
+    regions: tuple[tuple[int, ...], ...]
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_shares)
+
+    def initial(self, seed: int) -> State:
+        def build(seed: Array) -> State:
+            image = jnp.zeros((1, *[self.config.network.multiple] * 3, self.channels))
+            variables = self.config.network.init(jax.random.key(seed), image, self.classes, Mode(FORMS["plain"]))
+            optimizer = self.config.optimizer.build().init(variables["params"])
+            return State(jnp.int32(0), variables, optimizer, Tally.empty(self.classes))
+
+        return jax.jit(build)(np.uint32(seed))
+
+    def _score(self, logits: Array, batch: Batch) -> tuple[Array, Array]:
+        """The data term of the loss, and this device's confusion matrix."""
+        context = losses.Context(self.class_shares, self.regions, parallel.total)
+        predicted = likeliest(jnp.moveaxis(lax.stop_gradient(logits), -1, 0)).ravel()
+        classes = jnp.arange(self.classes)[:, None]
+        true = (batch.label.ravel() == classes) & batch.mask.ravel()
+        one_hot = (rows.astype(jnp.bfloat16) for rows in (true, predicted == classes))
+        confusion = jnp.einsum("tv,pv->tp", *one_hot, preferred_element_type=jnp.float32)
+        return self.config.loss(logits, batch.label, batch.mask, context), confusion
+
+    def gradients(self, variables: Any, batch: Batch, step: Array, key: PRNGKeyArray) -> tuple[Any, Any, Tally]:
+        """The whole batch's gradients before clipping, the new running statistics, and this step's tally."""
+        config = self.config
+        momentum = norm_momentum(step, config.norm_momentum)
+        mode = Mode(self.form, jnp.dtype(config.precision), True, momentum, batch.real, parallel.total)
+        rngs = {"dropout": jax.random.fold_in(key, parallel.rank())}
+
+        def objective(params: Any) -> tuple[Array, Any]:
+            logits, statistics = config.network.apply(
+                variables | {"params": params}, batch.image, self.classes, mode, rngs=rngs, mutable="batch_stats"
+            )
+            loss, confusion = self._score(logits, batch)
+            penalty = losses.kernel_penalty(params, l1=config.l1, l2=config.l2)
+            return loss + penalty, (statistics, loss, penalty, confusion)
+
+        gradients, (statistics, loss, penalty, confusion) = jax.grad(objective, has_aux=True)(variables["params"])
+        # Each device differentiated the whole batch's loss, so each holds its own part times the device count.
+        flat, unflatten = ravel_pytree(gradients)
+        flat = parallel.mean(flat)
+        norm, centres = jnp.linalg.norm(flat), jnp.zeros(self.classes)
+        return (
+            unflatten(flat),
+            statistics,
+            Tally(jnp.float32(1), loss, penalty, norm, parallel.total(confusion), centres),
+        )
+
+    def sample(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> tuple[Batch, Array]:
+        """A training batch, and how many of its patches are centred on each class."""
+        drawing, mirroring = jax.random.split(key)
+        batch, centres = self.config.sampler.sample(resident, slots, drawing, clock)
+        if self.config.mirror:
+            flip = jax.random.bernoulli(mirroring)
+            batch = Batch._make([*(jnp.where(flip, jnp.flip(array, 1), array) for array in batch[:3]), batch.real])
+        return batch, (centres[:, None] == jnp.arange(self.classes)).sum(0, dtype=jnp.float32)
+
+    def advance(
+        self, slots: int, state: State, resident: Resident, key: PRNGKeyArray, count: Array, total: Array
+    ) -> State:
+        """Take `count` steps of a run of `total`. Both are traced, so one compiled program serves the whole run."""
+        optimizer = self.config.optimizer
+
+        def step(_: Array, state: State) -> State:
+            clock = Clock(key, state.step, state.step / total)
+            sampling, network = jax.random.split(jax.random.fold_in(key, state.step))
+            batch, centres = self.sample(resident, slots, sampling, clock)
+            gradients, statistics, tally = self.gradients(state.variables, batch, state.step, network)
+            params, rate = state.variables["params"], optimizer.rate_at(clock.progress)
+            direction, moments = optimizer.build().update(gradients, state.optimizer, params)
+            params = jax.tree.map(lambda value, change: value - rate * change, params, direction)
+            tally = jax.tree.map(jnp.add, state.tally, tally._replace(centres=centres))
+            return State(state.step + 1, state.variables | statistics | {"params": params}, moments, tally)
+
+        return lax.fori_loop(0, count, step, state)
+
+    def validate(self, slots: int, variables: Any, resident: Resident, count: Array) -> Tally:
+        """Score `count` batches that are the same at every call."""
+        sampler, key = self.config.sampler.for_validation(), jax.random.key(0)
+        mode = Mode(self.form, jnp.dtype(self.config.precision))
+
+        def add_batch(index: Array, tally: Tally) -> Tally:
+            batch, _ = sampler.sample(
+                resident, slots, jax.random.fold_in(key, index), Clock(key, index, jnp.float32(0))
+            )
+            logits: Any = self.config.network.apply(variables, batch.image, self.classes, mode)
+            loss, confusion = self._score(logits, batch)
+            confusion = tally.confusion + parallel.total(confusion)
+            return tally._replace(steps=tally.steps + 1, loss=tally.loss + loss, confusion=confusion)
+
+        return lax.fori_loop(0, count, add_batch, Tally.empty(self.classes))

@@ -1,0 +1,140 @@
+"""A network in training: its state, its scans and its compiled steps. It reads no clock and writes no file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxseg import runtime
+from jaxseg.config import Config
+from jaxseg.data.task import Subject, Task
+from jaxseg.inference import volume, window
+from jaxseg.inference.model import Model
+from jaxseg.ops import choose_form
+from jaxseg.parallel import Team
+from jaxseg.sampling import Sampler
+from jaxseg.training.pool import Pool, slot_bytes
+from jaxseg.training.step import State, Stepper, Tally
+
+_POOL_SHARE = 0.4
+_VALIDATION_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that decides a run's weights, but for its length."""
+
+    config: Config
+    task: Task
+    train: Sequence[Subject]
+    val: Sequence[Subject] = ()
+    seed: int = 0
+
+    @property
+    def classes(self) -> int:
+        return len(self.task.coding.classes)
+
+    def window(self, subjects: Sequence[Subject]) -> window.Shape:
+        shapes = [subject.brain.shape for subject in subjects]
+        return self.config.sampler.window(window.fit(shapes, self.config.network.multiple))
+
+    def slots(self, team: Team) -> tuple[int, int]:
+        """How many training and validation subjects to hold on the devices at once."""
+        config = self.config
+        available = runtime.memory_bytes(team.local.devices) * len(team)
+        budget = config.pool_gb * 1e9 if config.pool_gb else _POOL_SHARE * available
+
+        def fit(subjects: Sequence[Subject], sampler: Sampler, share: float) -> int:
+            row = len(team) * slot_bytes(sampler, self.window(subjects), len(self.task.channels), self.classes)
+            return min(max(int(share * budget // row), 1) * len(team), len(subjects))
+
+        # A fixed share, so that the validation cases cannot change which training cases are resident.
+        train = fit(self.train, config.sampler, 1 - _VALIDATION_SHARE)
+        return train, fit(self.val, config.sampler.for_validation(), _VALIDATION_SHARE) if self.val else 0
+
+
+class Trainer:
+    def __init__(self, problem: Problem, team: Team, slots: Sequence[int] | None = None) -> None:
+        self.problem, self.team = problem, team
+        self.slots = slots or problem.slots(team)
+        config, task = problem.config, problem.task
+        counts = np.sum([subject.class_counts for subject in problem.train], 0)
+        self.stepper = Stepper(
+            config,
+            choose_form(config.form, team.platform),
+            len(task.channels),
+            tuple((counts / counts.sum()).tolist()),
+            tuple(classes for _, classes in task.coding.regions),
+        )
+        self.epoch_steps = config.sampler.epoch_steps(self.slots[0])
+        self.pool = self._pool(problem.train, config.sampler, self.slots[0], problem.seed)
+        self.forward = volume.mapped(config.network, problem.classes, config.form, config.precision, team.local)
+        self.mapped_advance = team.pmap(self._advance, (None, 0, None, None, None), None, donate=[0])
+        self._mapped_validate = team.pmap(partial(self.stepper.validate, self.slots[1]), (None, 0, None), None)
+        self.step = 0
+        self.state: State = team.replicate(jax.device_get(self.stepper.initial(problem.seed)))
+        self._teacher = self.variables()
+
+    def _pool(self, subjects: Sequence[Subject], sampler: Sampler, slots: int, seed: int) -> Pool:
+        shape, classes = self.problem.window(subjects), self.problem.classes
+        return Pool(subjects, sampler, self.team, shape=shape, slots=slots, classes=classes, seed=seed)
+
+    @cached_property
+    def _validation_pool(self) -> Pool:
+        pool = self._pool(self.problem.val, self.problem.config.sampler.for_validation(), self.slots[1], 0)
+        pool.begin_epoch(0)
+        return pool
+
+    def _advance(self, state: State, resident: Any, seed: Array, count: Array, total: Array) -> State:
+        return self.stepper.advance(self.slots[0], state, resident, jax.random.key(seed), count, total)
+
+    def advance_arguments(self, count: int, total: int) -> tuple[Any, ...]:
+        return self.state, self.pool.resident, np.uint32(self.problem.seed), np.int32(count), np.int32(total)
+
+    def advance(self, count: int, total: int) -> None:
+        """Take `count` steps in one dispatch, and wait for them: a long queue of collectives can deadlock a CPU."""
+        self.state = jax.block_until_ready(self.mapped_advance(*self.advance_arguments(count, total)))
+        self.step += count
+
+    def begin_epoch(self, stopping: Callable[[], bool] = lambda: False) -> dict[str, np.ndarray] | None:
+        """Set the pool up for the epoch that `step` is in, which after `restore` may be under way."""
+        epoch, within = divmod(self.step, self.epoch_steps)
+        if not within:
+            self._teacher = self.variables()
+        adaptive = self.problem.config.sampler.adaptive and epoch > 0
+        predict = partial(self.forward, self.team.local.replicate(self._teacher)) if adaptive else None
+        picture = self.pool.begin_epoch(epoch, predict, stopping)
+        self.pool.read_ahead(epoch + 1)
+        return picture
+
+    def tally(self) -> Tally:
+        return jax.device_get(self.state.tally)
+
+    def end_epoch(self) -> Tally:
+        tally = self.tally()
+        self.state = self.state._replace(tally=self.team.replicate(Tally.empty(self.problem.classes)))
+        return tally
+
+    def validate(self, batches: int) -> Tally:
+        return jax.device_get(
+            self._mapped_validate(self.state.variables, self._validation_pool.resident, np.int32(batches))
+        )
+
+    def variables(self) -> Any:
+        return jax.tree.map(np.array, jax.device_get(self.state.variables))
+
+    def model(self) -> Model:
+        config = self.problem.config
+        return Model(config.network, self.variables(), self.problem.task, self.pool.shape, config.precision)
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that an exact resume needs. Error maps are rebuilt from the weights that made them, a far smaller thing."""
+        return {"state": jax.device_get(self.state), "teacher": self._teacher}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.state, self._teacher = self.team.replicate(snapshot["state"]), snapshot["teacher"]
+        self.step = int(snapshot["state"].step)

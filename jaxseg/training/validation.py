@@ -1,0 +1,45 @@
+"""Scoring held-out subjects whole, with the final weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxseg.data.task import Subject, Task
+from jaxseg.inference.segmenter import Segmenter
+from jaxseg.metrics import overlap
+from jaxseg.training.pictures import lesion_slice
+
+
+def region_dice(confusion: np.ndarray, task: Task) -> dict[str, float]:
+    return {name: float(overlap.dice(confusion, classes)) for name, classes in task.coding.regions}
+
+
+@dataclass(frozen=True)
+class Scored:
+    confusion: np.ndarray
+    dice: dict[str, float]
+    picture: dict[str, Any]
+
+
+def score(segmenter: Segmenter, subjects: Sequence[Subject]) -> dict[str, Scored]:
+    model, results = segmenter.models[0], {}
+    for subject, segmentation in segmenter.segment(subjects):
+        confusion = overlap.confusion(subject.label, segmentation.labels, model.classes)
+        picture = lesion_slice(subject)
+        arrays = picture.arrays(case=subject.id, prediction=segmentation.labels[:, :, picture.plane].copy())
+        results[subject.id] = Scored(confusion, region_dice(confusion, model.task), arrays)
+    return results
+
+
+def mean_dice(results: dict[str, Scored]) -> dict[str, float]:
+    cases = [result.dice for result in results.values()]
+    return {region: float(np.mean([dice[region] for dice in cases])) for region in (cases[0] if cases else ())}
+
+
+def examples(results: dict[str, Scored]) -> dict[str, dict[str, Any]]:
+    """The pictures of the worst, median and best case by mean Dice."""
+    ranked = sorted(results.values(), key=lambda result: sum(result.dice.values()))
+    places = {"worst": 0, "median": len(ranked) // 2, "best": -1} if ranked else {}
+    return {name: ranked[place].picture for name, place in places.items()}
