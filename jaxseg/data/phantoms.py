@@ -11,6 +11,7 @@ from jaxseg.data.task import Subject, Task
 TASK = Task(BRATS_CHANNELS, codings.CODINGS["brats2017"], (1.0, 1.0, 1.0), "flair")
 
 # Each healthy mimic looks like the tumour in some channels, so that only their combination finds it.
+# The first four are in the order of the task's classes.
 _TISSUES = {  # flair, t1, t1ce, t2
     "white matter": (1.0, 1.0, 1.0, 1.0),
     "necrosis": (1.5, 0.45, 0.45, 2.2),
@@ -53,27 +54,24 @@ def _generate(seed: int, shape: tuple[int, int, int]) -> tuple[list[np.ndarray],
     depth = _distance(shape, np.zeros(3), rng.uniform(0.88, 0.98, 3))
     brain = depth < 1
 
-    def lowest(field: np.ndarray, share: float) -> np.ndarray:
-        inside = field[brain]
-        return field <= np.quantile(inside[:: 1 + inside.size // 50_000], share)
-
-    names = list(_TISSUES)
-    tissue = np.zeros(shape, np.uint8)
-    tissue[depth + 0.12 * _smooth(rng, shape, 12) > 0.8] = names.index("grey matter")
-    ventricles = _distance(shape, rng.uniform(-0.05, 0.05, 3), np.array([0.6, 1.0, 0.6]))
-    tissue[lowest(ventricles + 0.08 * _smooth(rng, shape, 8), 0.06)] = names.index("fluid")
-    spots = _smooth(rng, shape, 10)
-    tissue[lowest(spots, 0.05)] = names.index("bright spot")
-    tissue[lowest(-spots, 0.02)] = names.index("vessel")
-
     direction = rng.normal(size=3)
     centre = direction / np.linalg.norm(direction) * rng.uniform(0.25, 0.5)
     tumour = _distance(shape, centre, rng.uniform(0.8, 1.25, 3)) + 0.07 * _smooth(rng, shape, 8)
     share, core = rng.uniform(0.05, 0.09), rng.uniform(0.35, 0.5)
     label = np.zeros(shape, np.uint8)
     for name, part in (("oedema", 1), ("enhancing", core), ("necrosis", core * rng.uniform(0.3, 0.45))):
-        region = lowest(tumour, share * part) & brain
-        label[region], tissue[region] = TASK.coding.classes.index(name), names.index(name)
+        label[_lowest(tumour, share * part, brain)] = TASK.coding.classes.index(name)
+
+    names, tissue = list(_TISSUES), label.copy()
+    spots = _smooth(rng, shape, 10)
+    ventricles = _distance(shape, rng.uniform(-0.05, 0.05, 3), np.array([0.6, 1.0, 0.6]))
+    for name, field, part in (
+        ("fluid", ventricles + 0.08 * _smooth(rng, shape, 8), 0.08),
+        ("bright spot", spots, 0.1),
+        ("vessel", -spots, 0.025),
+        ("grey matter", 0.12 * _smooth(rng, shape, 12) - depth, 0.5),
+    ):
+        tissue[_lowest(field, part, brain & (tissue == 0))] = names.index(name)
 
     channels = []
     for means in np.array(list(_TISSUES.values()), np.float32).T:
@@ -87,6 +85,12 @@ def _generate(seed: int, shape: tuple[int, int, int]) -> tuple[list[np.ndarray],
             channel[slab][inside] = np.maximum(gain * values, 1)
         channels.append(channel)
     return channels, brain, label
+
+
+def _lowest(field: np.ndarray, share: float, among: np.ndarray) -> np.ndarray:
+    """The `share` of the voxels in `among` where `field` is lowest."""
+    inside = field[among]
+    return among & (field <= np.quantile(inside[:: 1 + inside.size // 50_000], share))
 
 
 def _distance(shape: tuple[int, int, int], centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
