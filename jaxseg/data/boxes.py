@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,10 @@ def whole(shape: Sequence[int]) -> Box:
 def bounding(mask: np.ndarray) -> Box | None:
     """The smallest box around a 3D mask, or None if the mask is empty."""
     outer = int(np.argmax(np.abs(mask.strides)))  # reducing the outermost axis first reads memory in order
-    plane = mask.any(axis=outer)
+    plane = np.asarray(mask.any(axis=outer))
     if not plane.any():
         return None
-    hits = [plane.any(axis=1), plane.any(axis=0)]
+    hits: list[Any] = [plane.any(axis=1), plane.any(axis=0)]
     hits.insert(outer, mask.any(axis=tuple(axis for axis in range(3) if axis != outer)))
     return tuple(slice(int(hit.argmax()), len(hit) - int(hit[::-1].argmax())) for hit in hits)
 

@@ -31,6 +31,12 @@ class Case:
     """Whether the channels are, in their order here, the fourth axis of one file."""
     faults: tuple[str, ...] = ()
     """What is wrong with the set of files. It is reported when the case is used, so that others still can be."""
+    label_faults: tuple[str, ...] = ()
+    """The same, for what matters only where the label is needed."""
+
+    @property
+    def volumes_per_file(self) -> int:
+        return len(self.channels) if self.stacked else 1
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -42,7 +48,7 @@ class Case:
 
     def problems(self, channels: Iterable[str], *, labelled: bool) -> list[str]:
         """What can be seen to be wrong without opening a file."""
-        found = list(self.faults)
+        found = [*self.faults, *(self.label_faults if labelled else ())]
         if missing := [name for name in channels if name not in self.channels]:
             found.append(f"no {' or '.join(missing)} channel (found: {', '.join(self.channels) or 'none'})")
         if labelled and self.label is None:

@@ -11,7 +11,8 @@ from typing import Any
 
 import nibabel
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip
+from isal.igzip_lib import IsalError
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
@@ -23,7 +24,7 @@ from jaxseg.errors import UserError
 
 _CHUNK = 2**19
 _MARK = b"jaxseg labels="
-_DAMAGE = (OSError, EOFError, ValueError, OverflowError, zlib.error, isal_zlib.error, ImageFileError, HeaderDataError)
+_DAMAGE: Any = (OSError, EOFError, ValueError, OverflowError, zlib.error, IsalError, ImageFileError, HeaderDataError)
 
 
 @dataclass(frozen=True)

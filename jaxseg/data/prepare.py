@@ -57,24 +57,28 @@ class Scan:
 def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
     """The task of training on `cases`: their median spacing, and the channel that their labels were drawn on."""
     assert dataset.coding is not None, "the data set must have been found with labelled=True"
-    labelled = [(case, nifti.read_header(case.label).grid) for case in cases if case.label]
+    grids = [nifti.read_header(case.label).grid if case.label else _first_grid(case, dataset) for case in cases]
+    step = max(1, len(cases) // 16)
     votes = Counter(
         name
-        for case, grid in labelled[:: max(1, len(labelled) // 16)]
+        for case, grid in zip(cases[::step], grids[::step], strict=True)
         for name, header in read_headers(case, dataset.channels).items()
         if header.grid.matches(grid)
     )
-    x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for _, grid in labelled], axis=0))
+    x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
     return Task(dataset.channels, dataset.coding, (x, y, z), max(dataset.channels, key=lambda name: votes[name]))
+
+
+def _first_grid(case: Case, dataset: Dataset) -> Grid:
+    first = dataset.channels[0]
+    return read_headers(case, [first])[first].grid
 
 
 def read_headers(case: Case, channels: Sequence[str]) -> dict[str, nifti.Header]:
     if problems := case.problems(channels, labelled=False):
         raise UserError("\n".join(problems))
-    volumes = len(case.channels) if case.stacked else 1
-    headers = {
-        path: nifti.read_header(path, volumes) for path in dict.fromkeys(map(case.channels.__getitem__, channels))
-    }
+    paths = dict.fromkeys(case.channels[name] for name in channels)
+    headers = {path: nifti.read_header(path, case.volumes_per_file) for path in paths}
     return {name: headers[case.channels[name]] for name in channels}
 
 
@@ -132,7 +136,7 @@ def _place(frame: Frame, name: str, volume: np.ndarray | None = None) -> tuple[n
     grids = f"\n  {header.grid}\n  {frame.grid}"
     tight = boxes.bounding(volume != 0)
     if tight is None:
-        raise UserError(f"{header.path}: none of its tissue lies on the grid of case's other files:{grids}")
+        raise UserError(f"{header.path}: none of its tissue lies on the grid of the case's other files:{grids}")
     if header.grid.ras.shape == frame.grid.ras.shape and not header.grid.matches(frame.grid):
         _log.warning(f"{header.path}: resampled, as it has the shape of the case's grid but lies elsewhere:{grids}")
     placed = tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tight, strict=True))

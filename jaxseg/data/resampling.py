@@ -54,7 +54,7 @@ def _along(array: np.ndarray, positions: np.ndarray, axis: int) -> np.ndarray:
 
 
 def tissue(array: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Linear samples of a scan whose background is 0. Its outline does not grow, and all beyond its edge is 0."""
+    """Linear samples of a scan whose background is 0. The faint fringe, and all beyond the scan's edge, is 0."""
     mask = np.pad(array != 0, 1).view(np.uint8)
     padded = matrix.copy()
     padded[:3, 3] += 1

@@ -33,7 +33,8 @@ def find_dataset(path: Path, *, labelled: bool, coding: str | None = None) -> Da
 def find_truths(path: Path, coding: str | None = None) -> tuple[dict[str, Path], Coding]:
     """Each case's label file, and their coding. Takes any layout, with or without scans, or a flat folder of labels."""
     dataset = discover(path, labelled=True)
-    if not dataset.channels and (flat := folders.flat_labels(Path(path))):
+    nested = any(file.parent != Path(os.path.abspath(path)) for case in dataset.cases for file in case.files)
+    if not dataset.channels and not nested and (flat := folders.flat_labels(Path(path))):
         dataset = _sorted(replace(dataset, cases=flat))
     if not dataset.cases:
         raise UserError(f"{path}: found no label files")
@@ -71,11 +72,15 @@ def no_scans(path: Path) -> UserError:
 def _sorted(dataset: Dataset) -> Dataset:
     """Cases in order of id. Ids name output files, so they must differ even where the file system ignores case."""
     unique: dict[str, Case] = {}
-    for case in sorted(dataset.cases, key=lambda case: case.id):
+    for case in sorted(dataset.cases, key=lambda case: (case.id, not case.channels)):
         first = unique.setdefault(case.id.casefold(), case)
-        if first is not case:
-            fault = f"{case.files[0] if case.files else 'another case'} has the same id"
+        if first is case:
+            continue
+        fault = f"{case.files[0] if case.files else 'another case'} has the same id"
+        if case.channels:
             unique[case.id.casefold()] = replace(first, faults=(*first.faults, fault))
+        else:
+            unique[case.id.casefold()] = replace(first, label_faults=(*first.label_faults, fault))
     return replace(dataset, cases=tuple(unique.values()))
 
 

@@ -58,12 +58,14 @@ def niftis_in(folder: Path) -> dict[Path, str]:
 def gather(case_id: str, roles: Iterable[tuple[str, Path]]) -> Case:
     """A case from its files and the role of each: a channel's name, or "label"."""
     paths: dict[str, Path] = {}
-    faults = []
+    faults: list[str] = []
+    label_faults: list[str] = []
     for role, path in roles:
         if paths.setdefault(role, path) != path:
-            faults.append(f"both {paths[role]} and {path} could be its {role}; remove one, or use a CSV manifest")
+            fault = f"both {paths[role]} and {path} could be its {role}; remove one, or use a CSV manifest"
+            (label_faults if role == _LABEL else faults).append(fault)
     label = paths.pop(_LABEL, None)
-    return Case(case_id, patient_of(case_id), paths, label, faults=tuple(faults))
+    return Case(case_id, patient_of(case_id), paths, label, faults=tuple(faults), label_faults=tuple(label_faults))
 
 
 def _walk(folder: Path, ancestors: set[Path]) -> Iterator[tuple[Path, dict[Path, str]]]:

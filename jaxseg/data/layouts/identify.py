@@ -30,6 +30,8 @@ def by_names(dataset: Dataset) -> Coding | None:
 def by_labels(dataset: Dataset, path: Path) -> Coding:
     """The coding of the label files, from their headers, then their cases' ids, then their values."""
     cases = [case for case in dataset.cases if case.label]
+    if not cases:
+        raise UserError(f"{path}: found no label files")
     sample = cases[:: max(1, len(cases) // _SAMPLE)]
 
     def undecided(reason: str) -> UserError:

@@ -21,7 +21,7 @@ def read(path: Path) -> Dataset:
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise UserError(f"{path}: more than one column is called {' or '.join(repeated)}")
     records = {}
-    for line, row in rows.items():
+    for line, row in rows:
         cells = list(zip([*names, *[""] * len(row)], row, strict=False))
         if stray := [cell for name, cell in cells if not name and _SCAN.fullmatch(cell)]:
             raise UserError(f"{path}, line {line}: {stray[0]} is in a column that has no name")
@@ -40,8 +40,8 @@ def read(path: Path) -> Dataset:
     return Dataset("manifest", cases, channels)
 
 
-def _table(path: Path) -> tuple[list[str], dict[int, list[str]]]:
-    """The header, which is the first row with a `case` cell, and the rows of data below it by line number."""
+def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The header, which is the first row with a `case` cell, and the rows of data below it with their line numbers."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         for delimiter in ",;\t":
@@ -49,26 +49,26 @@ def _table(path: Path) -> tuple[list[str], dict[int, list[str]]]:
             rows = ([cell.strip() for cell in row] for row in reader)
             header = next((row for row in rows if "case" in map(str.lower, row) and sum(map(bool, row)) > 1), None)
             if header:
-                return header, {reader.line_num: row for row in rows if any(row) and row != header}
+                return header, [(reader.line_num, row) for row in rows if any(row) and row != header]
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f'{path}: cannot be read ({error}); save it as "CSV UTF-8"') from error
     raise UserError(f"{path}: needs a header row with a column called case and one for each channel")
 
 
 def _case(record: dict[str, str], channels: tuple[str, ...], path: Path, line: int) -> Case:
-    case_id = record.get("case", "")
+    case_id, faults = record.get("case", ""), []
     if not _FILE_NAME.fullmatch(case_id) or len(case_id.encode()) > 200:
-        raise UserError(
-            f"{path}, line {line}: the case id {case_id!r} cannot name a file; use 1 to 200 characters, "
+        faults.append(
+            f"the id {case_id!r} in {path} cannot name a file; use 1 to 200 characters, "
             'with no leading dot and none of / \\ : * ? " < > |'
         )
+        case_id = f"on line {line}"
     files = {
         name: path.parent / os.path.expanduser(record[name].replace("\\", "/"))
         for name in (*channels, "label")
         if name in record
     }
-    faults: tuple[str, ...] = ()
     if len(set(files.values())) < len(files):
-        faults = (f"line {line} of {path} names one file in two columns",)
+        faults.append(f"line {line} of {path} names one file in two columns")
     label = files.pop("label", None)
-    return Case(case_id, record.get("patient") or patient_of(case_id), files, label, faults=faults)
+    return Case(case_id, record.get("patient") or patient_of(case_id), files, label, faults=tuple(faults))
