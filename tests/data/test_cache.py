@@ -1,0 +1,82 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from jaxseg.data import cache
+from jaxseg.data.codings import CODINGS
+from jaxseg.errors import UserError
+from tests.data import scans
+
+
+@pytest.fixture
+def paths(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXSEG_CACHE", str(tmp_path / "cache"))
+    return scans.brats(tmp_path / "data", ending=".nii", values=(0, 1, 2, 3))
+
+
+def cached(tmp_path, coding="brats2023", **changes):
+    case, task = scans.first_case(tmp_path / "data", coding)
+    return cache.prepare([case], replace(task, **changes), task.coding)[0]
+
+
+def assert_fresh(tmp_path, coding="brats2023"):
+    ours, fresh = cached(tmp_path, coding), scans.subject(tmp_path / "data", coding)
+    for name in ("id", "image", "brain", "label", "class_counts"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(fresh, name))
+
+
+def stamps(tmp_path):
+    return {path: path.stat().st_ino for path in (tmp_path / "cache").glob("scans/*/*")}
+
+
+def test_a_second_call_writes_nothing(tmp_path, paths):
+    assert_fresh(tmp_path)
+    before = stamps(tmp_path)
+    assert_fresh(tmp_path)
+    assert stamps(tmp_path) == before != {}
+
+
+def test_an_edit_or_a_setting_is_never_stale(tmp_path, paths):
+    shape, old = cached(tmp_path).brain.shape, paths["seg"].stat()
+    assert_fresh(tmp_path, "decathlon")
+    assert cached(tmp_path, spacing=(2, 2, 2)).brain.shape != shape
+    assert cached(tmp_path, channels=("flair",)).image.shape[3] == 1
+    scans.save(paths["seg"], np.ones(scans.SHAPE, np.uint8))
+    os.utime(paths["seg"], ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert_fresh(tmp_path)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-5], lambda data: b"", lambda data: bytes(len(data))])
+def test_a_broken_entry_is_rebuilt(tmp_path, paths, damage):
+    cached(tmp_path)
+    for path in stamps(tmp_path):
+        path.write_bytes(damage(path.read_bytes()))
+        assert_fresh(tmp_path)
+
+
+def test_builders_of_one_entry_do_not_disturb_each_other(tmp_path, paths):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(assert_fresh, [tmp_path] * 4))
+    assert len(stamps(tmp_path)) == 4
+
+
+def test_many_linked_cases_share_an_entry_and_hold_no_files_open(tmp_path, paths):
+    case, task = scans.first_case(tmp_path / "data", "brats2023")
+    (tmp_path / "link.nii").symlink_to(case.label)
+    cases = [case, *(replace(case, id=str(number), label=tmp_path / "link.nii") for number in range(200))]
+    done, before = [], len(psutil.Process().open_files())
+    subjects = cache.prepare(cases, task, task.coding, lambda: done.append(1))
+    assert all(subject.brain.any() for subject in subjects)
+    assert len(psutil.Process().open_files()) <= before
+    assert [subject.id for subject in subjects] == [case.id for case in cases]
+    assert (len(done), len(stamps(tmp_path))) == (201, 4)
+
+
+def test_labels_of_another_task_are_refused(tmp_path, paths):
+    case, task = scans.first_case(tmp_path / "data", "brats2023")
+    with pytest.raises(UserError, match=r"brats2024ped.*brats2023"):
+        cache.prepare([case], task, CODINGS["brats2024ped"])

@@ -1,0 +1,192 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from jaxseg.data import prepare
+from jaxseg.data.layouts import find_dataset, find_truths
+from jaxseg.data.task import IGNORED
+from jaxseg.errors import UserError
+from tests.data import scans
+
+
+def kaggle(root):
+    paths = scans.brats(root, "BraTS20_Training_355", ending=".nii")
+    paths["seg"].rename(paths["seg"].with_name("W39_1998.09.19_Segm.nii"))
+    (root / "name_mapping.csv").write_text("Grade\n")
+
+
+def graded_with_strays(root):
+    folder = scans.brats(root / "HGG")["seg"].parent
+    for name in ("mask.nii.gz", "old_seg.nii.gz", "._Brats18_X_1_1_t1.nii.gz", ".DS_Store"):
+        (folder / name).write_bytes(b"stray")
+    (folder / "loop").symlink_to(root)
+
+
+@pytest.mark.parametrize(
+    ("write", "coding"),
+    [
+        (graded_with_strays, "brats2017"),
+        (kaggle, "brats2017"),
+        (lambda root: scans.brats(root, "BraTS2021_00000"), "brats2017"),
+        (lambda root: scans.brats(root, "BraTS-MET-00001-000", values=(0, 1, 2, 3)), "brats2023"),
+        (scans.decathlon, "decathlon"),
+        (scans.nnunet, "decathlon"),
+    ],
+)
+def test_every_glioma_layout_gives_the_same_arrays(tmp_path, write, coding):
+    write(tmp_path)
+    channels, classes = scans.head()
+    for labelled in (True, False):
+        dataset = find_dataset(tmp_path, labelled=labelled)
+        assert (len(dataset.cases), dataset.channels, dataset.coding.name) == (1, scans.CHANNELS, coding)
+    subject = scans.subject(tmp_path)
+    np.testing.assert_allclose(subject.image, scans.expected_image(channels), atol=1e-3)
+    np.testing.assert_array_equal(subject.label, classes[scans.BOX])
+    assert subject.class_counts == tuple(np.bincount(classes[scans.BOX].ravel()))
+    assert find_truths(tmp_path) == ({subject.id: dataset.cases[0].label}, dataset.coding)
+
+
+@pytest.mark.parametrize(
+    ("case", "values", "coding"),
+    [
+        ("BraTS-GLI-00005-001", (0, 1, 2, 3), "brats2023"),
+        ("BraTS-GLI-00005-100", (0, 1, 2, 3), "brats2024gli"),
+        ("BraTS-PED-00005-000", (0, 1, 2, 4), "brats2024ped"),
+        ("mine", (0, 1, 2, 4), "brats2017"),
+        ("mine", (0, 1, 1, 1), "binary"),
+    ],
+)
+def test_coding_follows_ids_and_values(tmp_path, case, values, coding):
+    scans.brats(tmp_path, case, values=values)
+    assert find_dataset(tmp_path, labelled=True).coding.name == coding
+
+
+@pytest.mark.parametrize("cases", [["BraTS-PED-00005-000"], ["mine"], ["BraTS-GLI-00001-000", "BraTS-GLI-00002-100"]])
+def test_a_doubtful_coding_asks_for_the_flag(tmp_path, cases):
+    for case in cases:
+        scans.brats(tmp_path, case, values=(0, 1, 2, 3))
+    with pytest.raises(UserError, match="--labels"):
+        find_dataset(tmp_path, labelled=True)
+    assert find_dataset(tmp_path, labelled=True, coding="decathlon").coding.name == "decathlon"
+
+
+def test_one_4_anywhere_decides_paediatric_data(tmp_path):
+    for number in range(20):
+        scans.save(tmp_path / f"BraTS-PED-{number:05d}-000-seg.nii", np.full((2, 2, 2), 3, np.uint8))
+    assert find_truths(tmp_path)[1].name == "brats2023"
+    scans.save(tmp_path / "BraTS-PED-00099-000-seg.nii", np.full((2, 2, 2), 4, np.uint8))
+    assert find_truths(tmp_path)[1].name == "brats2024ped"
+
+
+def test_meningioma_radiotherapy(tmp_path):
+    channels, classes = scans.head()
+    for suffix, volume in (("t1c", channels["t1ce"]), ("gtv", classes.clip(0, 1))):
+        scans.save(tmp_path / f"BraTS-MEN-RT-0002-1/BraTS-MEN-RT-0002-1_{suffix}.nii.gz", volume)
+    dataset = find_dataset(tmp_path, labelled=True)
+    assert (dataset.channels, dataset.coding.name) == (("t1ce",), "binary")
+    assert dataset.cases[0].patient == "BraTS-MEN-RT-0002"
+
+
+@pytest.mark.parametrize(
+    ("raw", "names"),
+    [("rawdata", ("{}_flair", "{}_dwi", "{}_adc")), ("", ("anat/{}_FLAIR", "dwi/{}_dwi", "dwi/{}_adc"))],
+)
+def test_bids(tmp_path, raw, names):
+    channels, classes = scans.head()
+    for session in ("ses-1", "ses-2"):
+        for name in names:
+            scans.save(tmp_path / raw / "sub-a" / session / f"{name.format(f'sub-a_{session}')}.nii.gz", channels["t1"])
+        for suffix in ("msk", "desc-brain_mask", "desc-preproc_dwi"):
+            scans.save(tmp_path / f"derivatives/sub-a/{session}/sub-a_{session}_{suffix}.nii.gz", classes.clip(0, 1))
+    for path in (tmp_path, tmp_path / raw, tmp_path / raw / "sub-a"):
+        dataset = find_dataset(path, labelled=True)
+        assert [(case.id, case.patient) for case in dataset.cases] == [(f"sub-a_ses-{n}", "sub-a") for n in (1, 2)]
+        assert (dataset.channels, dataset.coding.name) == (("flair", "dwi", "adc"), "binary")
+        assert dataset.cases[1].label.name == "sub-a_ses-2_msk.nii.gz"
+
+
+def test_wmh_ignores_other_pathology(tmp_path):
+    channels, classes = scans.head()
+    for name in ("pre/FLAIR", "pre/T1", "pre/3DT1", "orig/FLAIR", "orig/T1"):
+        scans.save(tmp_path / f"Utrecht/0/{name}.nii.gz", channels["t1"])
+    scans.save(tmp_path / "Utrecht/0/wmh.nii.gz", classes.clip(0, 2).astype(np.float32))
+    for path in (tmp_path, tmp_path / "Utrecht/0"):
+        case, task = scans.first_case(path)
+        assert (case.id, task.channels, case.channels["t1"].parent.name) == ("Utrecht_0", ("flair", "t1"), "pre")
+    subject = scans.subject(tmp_path)
+    np.testing.assert_array_equal(subject.label == IGNORED, classes[scans.BOX] >= 2)
+    assert sum(subject.class_counts) == np.sum(classes[scans.BOX] < 2)
+
+
+def test_nnunet_test_images_are_predicted_but_not_trained_on(tmp_path):
+    scans.nnunet(tmp_path)
+    for index in range(4):
+        scans.save(tmp_path / f"imagesTs/two_{index:04d}.nii.gz", scans.head()[0]["t1"])
+
+    def ids(path, labelled):
+        return [case.id for case in find_dataset(path, labelled=labelled).cases]
+
+    assert ids(tmp_path, True) == list(find_truths(tmp_path / "labelsTr")[0]) == ["one"]
+    assert (ids(tmp_path, False), ids(tmp_path / "imagesTs", False)) == (["one", "two"], ["two"])
+
+
+def test_a_missing_channel_stops_training_but_only_its_own_prediction(tmp_path):
+    scans.brats(tmp_path, "Brats18_X_1_1")
+    _, task = scans.first_case(tmp_path)
+    scans.brats(tmp_path, "Brats18_X_2_1")["t1ce"].unlink()
+    for path in (tmp_path, tmp_path / "Brats18_X_2_1"):
+        with pytest.raises(UserError, match=r"Brats18_X_2_1.*no t1ce channel"):
+            find_dataset(path, labelled=True)
+    good, bad = find_dataset(tmp_path, labelled=False).cases
+    prepare.load_scan(good, task)
+    with pytest.raises(UserError, match=r"Brats18_X_2_1.*no t1ce channel"):
+        prepare.load_scan(bad, task)
+
+
+def test_labels_matter_only_where_they_are_needed(tmp_path):
+    paths = scans.brats(tmp_path)
+    _, task = scans.first_case(tmp_path)
+    paths["seg"].with_suffix("").write_bytes(b"a second truth")
+    with pytest.raises(UserError, match="could be its label"):
+        find_dataset(tmp_path, labelled=True)
+    prepare.load_scan(find_dataset(tmp_path, labelled=False).cases[0], task)
+    paths["seg"].with_suffix("").unlink()
+    paths["seg"].unlink()
+    with pytest.raises(UserError, match="no label file"):
+        find_truths(tmp_path)
+
+
+def test_two_cases_cannot_share_an_id(tmp_path):
+    scans.brats(tmp_path / "HGG")
+    shutil.copytree(tmp_path / "HGG", tmp_path / "LGG")
+    with pytest.raises(UserError, match=r"HGG.*LGG.*same id"):
+        find_dataset(tmp_path, labelled=True)
+
+
+def test_truths_in_a_flat_folder(tmp_path):
+    values = np.array([0, 1, 2, 4], np.uint8)[scans.head()[1]]
+    paths = {"a": scans.save(tmp_path / "a.nii.gz", values), "b": scans.save(tmp_path / "b_seg.nii.gz", values)}
+    truths, coding = find_truths(tmp_path)
+    assert (truths, coding.name) == (paths, "brats2017")
+
+
+def test_nothing_to_find(tmp_path):
+    with pytest.raises(UserError, match="manifest"):
+        find_dataset(tmp_path, labelled=False)
+    with pytest.raises(UserError, match="no such file"):
+        find_dataset(tmp_path / "absent", labelled=False)
+
+
+def test_real_layouts(real_data):
+    assert len(find_truths(real_data / "brats2018")[0]) == 18
+    for folder, coding, grid_channel, spacing in [
+        ("brats2018/val/Brats18_2013_3_1", "brats2017", "flair", 1),
+        ("brats2023", "brats2023", "flair", 1),
+        ("isles2022", "binary", "dwi", 2),
+    ]:
+        case, task = scans.first_case(real_data / folder)
+        assert (task.coding.name, task.grid_channel, task.spacing) == (coding, grid_channel, (spacing,) * 3)
+        truth = scans.voxels(case.label)
+        counts = np.bincount(prepare.load_subject(case, task, task.coding).label.ravel())
+        assert list(counts[1:]) == [np.sum(truth == value) for value in task.coding.values[1:]]

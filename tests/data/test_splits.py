@@ -1,0 +1,50 @@
+import json
+
+import pytest
+
+from jaxseg.data.cases import Case, patient_of
+from jaxseg.data.splits import split
+from jaxseg.errors import UserError
+
+
+def cases(patients, visits=1):
+    ids = [f"BraTS-GLI-{patient:05d}-{visit:03d}" for patient in range(patients) for visit in range(visits)]
+    return [Case(name, patient_of(name), {}) for name in ids]
+
+
+@pytest.mark.parametrize(
+    ("patients", "fraction", "training"), [(285, 0.6, 171), (45, 0.7, 32), (5, 0.5, 3), (2, 0.9, 1), (1, 0.3, 1)]
+)
+def test_patients_stay_on_one_side_whatever_the_order(patients, fraction, training):
+    train, val = split(cases(patients, 2), fraction=fraction)
+    assert (len(train), len(val)) == (2 * training, 2 * (patients - training))
+    assert not {case.id[:-4] for case in train} & {case.id[:-4] for case in val}
+    assert split(cases(patients, 2)[::-1], fraction=fraction) == (train, val)
+
+
+def test_the_split_is_shuffled():
+    assert split(cases(20), fraction=0.5)[0] != cases(10)
+
+
+def test_folds_hold_out_each_case_once():
+    held_out = [split(cases(12), fraction=0.6, fold=str(fold))[1] for fold in range(5)]
+    assert sorted(case.id for val in held_out for case in val) == [case.id for case in cases(12)]
+    assert {len(val) for val in held_out} == {2, 3}
+    assert split(cases(3), fraction=0.6, fold="all") == (cases(3), [])
+
+
+@pytest.mark.parametrize(("patients", "fold"), [(10, 5), (10, -1), (10, "first"), (3, 0)])
+def test_impossible_folds_are_refused(patients, fold):
+    with pytest.raises(UserError, match="--fold"):
+        split(cases(patients), fraction=0.6, fold=fold)
+
+
+def test_nnunets_splits_file(tmp_path):
+    a, b = cases(2)
+    path = tmp_path / "splits_final.json"
+    path.write_text(json.dumps([{"train": [b.id], "val": [a.id]}, {"train": [a.id], "val": [a.id]}]))
+    assert split([a, b], fraction=0.6, splits_file=path) == ([b], [a])
+    with pytest.raises(UserError, match="both trains and validates"):
+        split([a, b], fraction=0.6, splits_file=path, fold=1)
+    with pytest.raises(UserError, match=f"not in the data: {b.id}"):
+        split([a], fraction=0.6, splits_file=path)
