@@ -51,6 +51,7 @@ class Config:
         require(0 < self.train_fraction <= 1, "train_fraction must be above 0 and at most 1")
         require(0 <= self.norm_momentum < 1, "norm_momentum must be at least 0 and below 1")
         require(self.pool_gb is None or self.pool_gb > 0, "pool_gb must be above 0")
+        require(min(getattr(self.network, "widths", [1]), default=0) >= 1, "network.widths must all be at least 1")
         patch, multiple = self.sampler.patch, self.network.multiple
         nearest = tuple(max(round(side / multiple), 1) * multiple for side in patch)
         hint = ",".join(map(str, nearest))

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
+from jaxseg.ops import log_softmax
+
 Logits = Float[Array, "*voxel class"]
 Labels = Integer[Array, "*voxel"]
 Mask = Bool[Array, "*voxel"]
@@ -37,11 +39,14 @@ Loss = Callable[[Logits, Labels, Mask, Context], Scalar]
 ALONE = Context()
 
 
-def _rows(logits: Logits, labels: Labels, mask: Mask) -> tuple[Array, Array, Array]:
-    """log p and masked y as `[class, voxel]`, which vectorises where a short last axis does not, and the mask."""
-    classes = logits.shape[-1]
-    log_p = jax.nn.log_softmax(jnp.moveaxis(logits, -1, 0).reshape(classes, -1).astype(jnp.float32), axis=0)
-    return log_p, (labels.ravel() == jnp.arange(classes)[:, None]) & mask.ravel(), mask.ravel()
+def _by_class(logits: Logits, labels: Labels, mask: Mask) -> tuple[Array, Array]:
+    """log p and masked y with the classes first, which vectorises where a short last axis does not."""
+    classes = jnp.arange(logits.shape[-1]).reshape(-1, *[1] * labels.ndim)
+    return log_softmax(jnp.moveaxis(logits, -1, 0).astype(jnp.float32)), (labels == classes) & mask
+
+
+def _sums(context: Context, *terms: Array) -> tuple[Array, ...]:
+    return context.total(tuple(term.astype(jnp.float32).sum(range(1, term.ndim)) for term in terms))
 
 
 def _ratio(numerator: Array, denominator: Array) -> Array:
@@ -49,18 +54,18 @@ def _ratio(numerator: Array, denominator: Array) -> Array:
 
 
 def _weighted_nll(logits: Logits, labels: Labels, mask: Mask, context: Context, weights: Any) -> Scalar:
-    log_p, y, _ = _rows(logits, labels, mask)
-    nll, count = context.total((-jnp.where(y, log_p, 0).sum(1), y.astype(jnp.float32).sum(1)))
+    log_p, y = _by_class(logits, labels, mask)
+    nll, count = _sums(context, jnp.where(y, -log_p, 0), y)
     return _ratio((weights * nll).sum(), (weights * count).sum())
 
 
 def _overlaps(logits: Logits, labels: Labels, mask: Mask, context: Context, groups: Any = None) -> tuple[Array, ...]:
     """Σpy, Σp and Σy for each class, or for each group of classes."""
-    log_p, y, inside = _rows(logits, labels, mask)
-    p, y = jnp.where(inside, jnp.exp(log_p), 0), y.astype(jnp.float32)
+    log_p, y = _by_class(logits, labels, mask)
+    p, y = jnp.where(mask, jnp.exp(log_p), 0), y.astype(jnp.float32)
     if groups is not None:
         p, y = (jnp.stack([sum(rows[k] for k in group) for group in groups]) for rows in (p, y))
-    return context.total(((p * y).sum(1), p.sum(1), y.sum(1)))
+    return _sums(context, p * y, p, y)
 
 
 def _dice_gap(both: Array, predicted: Array, true: Array) -> Array:

@@ -58,7 +58,7 @@ class Team:
         )
 
     def replicate(self, tree: T) -> T:
-        """Place host arrays as a mapped function's own outputs are placed, so that feeding those back is no new case."""
+        """Place host arrays as a mapped function places its outputs, so that one compiled program takes both."""
         return self.pmap(lambda tree, _: tree, (None, 0), None)(tree, np.zeros(len(self.local)))
 
 
@@ -86,9 +86,9 @@ def interleave(rows: Array) -> Array:
     return lax.collapse(lax.all_gather(rows, _AXIS, axis=1), 0, 2)
 
 
-def total_and_deal(rows: Array) -> Array:
-    """Sum across devices and give each device its consecutive share of the rows."""
-    return lax.psum_scatter(rows, _AXIS, tiled=True)
+def exchange(rows: Array) -> Array:
+    """Send row d to device d, and receive a row from each device."""
+    return lax.all_to_all(rows, _AXIS, 0, 0)
 
 
 # Between hosts. Every process must make the same calls in the same order.

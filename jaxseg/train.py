@@ -84,9 +84,8 @@ def main(argv: list[str] | None = None) -> int:
     except signals.Stopped as stop:
         print(f"Stopped at step {stop.step}. To resume, run the same command with --out {out}", file=sys.stderr)
         return stop.status
-    say(
-        f"{'Already finished' if outcome.already_finished else 'Finished'} in {outcome.seconds:.0f} s: {out / 'report.html'}"
-    )
+    finished = "Already finished" if outcome.already_finished else "Finished"
+    say(f"{finished} in {outcome.seconds:.0f} s: {out / 'report.html'}")
     if outcome.dice:
         say("Held-out Dice: " + "  ".join(f"{region} {dice:.3f}" for region, dice in outcome.dice.items()))
     return 0

@@ -17,3 +17,29 @@ def real_data():
     if not os.environ.get("JAXSEG_TEST_DATA"):
         pytest.skip("set JAXSEG_TEST_DATA to the folder of real scans")
     return Path(os.environ["JAXSEG_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def phantom_folder(tmp_path_factory):
+    from jaxseg.data import phantoms
+    from tests.support import SHAPE
+
+    folder = tmp_path_factory.mktemp("phantoms")
+    phantoms.write(folder, 5, SHAPE)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_command(phantom_folder):
+    from tests.support import TINY
+
+    return ["train", "--config", "basass.py", "--data", phantom_folder, "--set", *TINY, "optimizer.rate=0.01"]
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_command, tmp_path_factory):
+    from tests.support import jaxseg
+
+    run = tmp_path_factory.mktemp("tiny") / "run"
+    jaxseg(*tiny_command, "--steps", 90, "--out", run)
+    return run

@@ -6,14 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxseg.models import Mode, Network
-from jaxseg.ops import choose_form
+from jaxseg.ops import choose_form, softmax
 from jaxseg.parallel import Team
 
 _BLEND = 8
@@ -57,7 +56,7 @@ def probabilities(
 ) -> Float[Array, "class x y z"]:
     def one_pass(image: Array) -> Array:
         logits: Any = network.apply(variables, image[None], classes, mode)
-        return jax.nn.softmax(jnp.moveaxis(logits[0], -1, 0).astype(jnp.float32), axis=0)
+        return softmax(jnp.moveaxis(logits, -1, 0)[:, 0].astype(jnp.float32))
 
     shape = image.shape[:3]
     covers = _tiling(shape, network)
@@ -73,7 +72,7 @@ def probabilities(
         tile = tile * x[:, None, None] * y[:, None] * z + lax.dynamic_slice(total, (0, *start), tile.shape)
         return lax.dynamic_update_slice(total, tile, (0, *start)), None
 
-    tiles = np.array(list(itertools.product(*(range(len(starts)) for _, starts in covers))))
+    tiles = jnp.array(list(itertools.product(*(range(len(starts)) for _, starts in covers))))
     return lax.scan(add_tile, jnp.zeros((classes, *shape)), tiles)[0]
 
 

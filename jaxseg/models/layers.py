@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxseg.ops import Form, choose_form
+from jaxseg.ops.norm import affine_relu, power_sums
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,14 @@ class Act(nn.Module):
 
     epsilon: float = 1e-3
 
-    def __call__(self, x: Array, mode: Mode) -> Array:
-        scale, shift = self.affine(x.shape[mode.form.channel_axis], _moments(x, mode) if mode.train else None, mode)
-        return nn.relu(x * mode.form.along(scale) + mode.form.along(shift)).astype(x.dtype)
+    def __call__(self, x: Array, mode: Mode, bias: Array | float = 0.0) -> Array:
+        """Of `x + bias`, without forming that sum."""
+        moments = None
+        if mode.train:
+            mean, variance = _moments(x, mode)
+            moments = mean + bias, variance
+        scale, shift = self.affine(x.shape[mode.form.channel_axis], moments, mode)
+        return affine_relu(mode.form, x, scale, shift + bias * scale)
 
     @nn.compact
     def affine(self, width: int, moments: tuple[Array, Array] | None, mode: Mode) -> tuple[Array, Array]:
@@ -70,10 +76,9 @@ class Act(nn.Module):
 
 
 def _moments(x: Array, mode: Mode) -> tuple[Array, Array]:
-    form, x = mode.form, x.astype(jnp.float32)
+    form = mode.form
     real = jnp.ones(x.shape[form.axes.index("n")]) if mode.real is None else mode.real
-    sums = jnp.stack([form.leave(power.sum(form.space_axes, keepdims=True)) for power in (x, x * x)])
-    sums, examples = mode.total(((sums[:, :, 0, 0, 0] * real[:, None]).sum(1), real.sum()))
+    sums, examples = mode.total(((power_sums(form, x) * real[:, None]).sum(1), real.sum()))
     mean, square = sums / (examples * math.prod(x.shape[axis] for axis in form.space_axes))
     return mean, jnp.maximum(square - mean * mean, 0)
 
@@ -105,7 +110,7 @@ class Conv(nn.Module):
             y = form.down_conv(x, kernel) if self.resample == "down" else form.up_conv(x, kernel)
         else:
             y = form.conv(parts, kernel, self.dilation)
+        if act and mode.train:
+            return act(y, mode, bias)
         y = (y + form.along(bias)).astype(y.dtype)
-        if act:
-            return act(y, mode) if mode.train else nn.relu(y)
-        return y
+        return nn.relu(y) if act else y

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jaxseg.models.layers import Act, Conv, Mode, Network
 
 
-class _Down(nn.Module):
+class Down(nn.Module):
     width: int
 
     @nn.compact
@@ -18,7 +18,7 @@ class _Down(nn.Module):
         return Conv(self.width)(main, mode) + Conv(self.width, 1)(mode.form.max_pool(x), mode)
 
 
-class _Up(nn.Module):
+class Up(nn.Module):
     width: int
 
     @nn.compact
@@ -48,9 +48,9 @@ class VNet(Network):
         skips = []
         for width in self.widths[1:]:
             skips.append(x)
-            x = _Down(width)(x, mode)
+            x = Down(width)(x, mode)
         for width in self.widths[-2::-1]:
-            x = _Up(width)(x, skips.pop(), mode)
+            x = Up(width)(x, skips.pop(), mode)
         parts = [x] if self.append_channel is None else [x, mode.enter(image[..., self.append_channel, None])]
         x = Conv(first, act=True)([Act()(part, mode) for part in parts], mode)
         return mode.form.leave(Conv(classes, 1, name="classifier")(x, mode))

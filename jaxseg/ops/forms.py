@@ -4,10 +4,12 @@ A form owns the layout of the features: a network calls `enter` once, works thro
 elementwise arithmetic, and calls `leave` once. Kernels are always `[x, y, z, in, out]` in float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -73,19 +75,41 @@ class Form:
     def up_conv(self, x: Array, kernel: Kernel) -> Array:
         """3³ convolution of `repeat(x)`, as eight 2³ convolutions on the coarse grid."""
         phases = jnp.einsum("api,bqj,crk,ijkmo->abcmpqro", *[_PHASE_TAPS] * 3, kernel, precision="highest")
-        y = self._to_space(self.correlate([x], phases.reshape(*phases.shape[:4], -1), ((1, 1),) * 3, 1))
-        return y[tuple(slice(1, -1) if name in "xyz" else slice(None) for name in self.axes)]
+        return self.interleave(self.correlate([x], phases.reshape(*phases.shape[:4], -1), ((1, 1),) * 3, 1))
+
+    def interleave(self, phases: Array) -> Array:
+        """From eight groups of channels on n + 1 voxels a side, to one on 2n: the outermost voxels are surplus."""
+        axis = self.channel_axis
+        y = phases.reshape(*phases.shape[:axis], 2, 2, 2, -1, *phases.shape[axis + 1 :])
+        y = y.transpose(np.argsort(self._block_order))
+        for axis in self.space_axes:
+            y = lax.collapse(y, axis, axis + 2)
+        return y[self._in_space([slice(1, -1)] * 3)]
+
+    def sums(self, terms: Callable[..., Sequence[Array]], *features: Array) -> list[Float[Array, "batch channel"]]:
+        """Each of the elementwise float32 `terms` of `features`, summed over space."""
+        return [self.leave(term.sum(self.space_axes, keepdims=True))[:, 0, 0, 0] for term in terms(*features)]
 
     def max_pool(self, x: Array) -> Array:
-        return self._blocks(x).max(self.channel_axis)
+        """Voxels that tie share the gradient."""
+        return _max_pool(self, x)
 
     def mean_pool(self, x: Array) -> Array:
-        return self._blocks(x).mean(self.channel_axis)
+        return _mean_pool(self, x)
 
     def repeat(self, x: Array) -> Array:
         """Each voxel twice along each axis."""
-        blocks = jnp.broadcast_to(x.reshape(self._split_shape(x, 1, 1)), self._split_shape(x, 1, 2))
-        return blocks.reshape([2 * n if name in "xyz" else n for name, n in zip(self.axes, x.shape, strict=True)])
+        return _repeat(self, x)
+
+    def _in_space(self, slices: Sequence[slice]) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.space_axes[0], *slices)
+
+    def _corners(self, x: Array) -> list[Array]:
+        """The eight voxels of each 2³ block. Combining these fuses into one pass, where a reduction may not."""
+        return [x[self._in_space([slice(start, None, 2) for start in corner])] for corner in np.ndindex(2, 2, 2)]
+
+    def _sum_pool(self, x: Array) -> Array:
+        return reduce(jnp.add, (corner.astype(jnp.float32) for corner in self._corners(x))).astype(x.dtype)
 
     def _split_shape(self, x: Array, divisor: int, block: int) -> list[int]:
         pairs = zip(self.axes, x.shape, strict=True)
@@ -97,20 +121,44 @@ class Form:
         split = self.axes.replace("xyz", "xiyjzk")
         return [split.index(name) for name in self.axes.replace("c", "ijkc")]
 
-    def _blocks(self, x: Array) -> Array:
-        """Features on the coarse grid, with an axis for the eight voxels of each block ahead of the channels."""
-        y = x.reshape(self._split_shape(x, 2, 2)).transpose(self._block_order)
-        return lax.collapse(y, self.channel_axis, self.channel_axis + 3)
-
     def _to_channels(self, x: Array) -> Array:
-        return lax.collapse(self._blocks(x), self.channel_axis, self.channel_axis + 2)
+        y = x.reshape(self._split_shape(x, 2, 2)).transpose(self._block_order)
+        return lax.collapse(y, self.channel_axis, self.channel_axis + 4)
 
-    def _to_space(self, x: Array) -> Array:
-        axis = self.channel_axis
-        y = x.reshape(*x.shape[:axis], 2, 2, 2, -1, *x.shape[axis + 1 :]).transpose(np.argsort(self._block_order))
-        for axis in self.space_axes:
-            y = lax.collapse(y, axis, axis + 2)
-        return y
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _repeat(form: Form, x: Array) -> Array:
+    blocks = jnp.broadcast_to(x.reshape(form._split_shape(x, 1, 1)), form._split_shape(x, 1, 2))
+    return blocks.reshape([2 * n if name in "xyz" else n for name, n in zip(form.axes, x.shape, strict=True)])
+
+
+_repeat.defvjp(lambda form, x: (_repeat(form, x), None), lambda form, _, cotangent: (form._sum_pool(cotangent),))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _mean_pool(form: Form, x: Array) -> Array:
+    return form._sum_pool(x) / 8
+
+
+_mean_pool.defvjp(
+    lambda form, x: (_mean_pool(form, x), None), lambda form, _, cotangent: (_repeat(form, cotangent / 8),)
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _max_pool(form: Form, x: Array) -> Array:
+    return reduce(jnp.maximum, form._corners(x))
+
+
+def _max_pool_backward(form: Form, x: Array, cotangent: Array) -> tuple[Array]:
+    # XLA may carry bfloat16 values unrounded in some places and not others, and then none would equal the largest.
+    x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    largest = _max_pool(form, x)
+    ties = sum((corner == largest).astype(x.dtype) for corner in form._corners(x))
+    return (jnp.where(x == _repeat(form, largest), _repeat(form, cotangent / ties), 0),)
+
+
+_max_pool.defvjp(lambda form, x: (_max_pool(form, x), x), _max_pool_backward)
 
 
 @dataclass(frozen=True)

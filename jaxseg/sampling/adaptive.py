@@ -35,7 +35,7 @@ def _patch_sums(values: Array, patch: Shape) -> Array:
     """For each voxel, the sum over the patch centred on it."""
     for axis, side in enumerate(patch):
         at = jnp.arange(values.shape[axis])
-        offset = at - corner(at, side)[:, None]  # type: ignore[index]
+        offset = at - corner(at, side)[:, None]
         band = ((offset >= 0) & (offset < side)).astype(jnp.float32)
         values = jnp.moveaxis(jnp.tensordot(band, values, (1, axis), precision="highest"), 0, axis)
     return values

@@ -4,7 +4,8 @@ Slots are dealt to the devices in turn: slot s is row s // devices of device s %
 same draws, and the one that holds a slot supplies what is read from it.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from functools import reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Float16, Int, UInt8, UInt32
 from jaxseg import parallel
 
 Shape = tuple[int, int, int]
-T = TypeVar("T")
 
 
 class Scans(NamedTuple):
@@ -62,8 +62,8 @@ def from_holder(values: Array, slot: Array) -> Array:
     return parallel.total(_if_held(values, slot))
 
 
-def corner(centre: T, patch: T) -> T:
-    return centre - (patch - 1) // 2  # type: ignore[operator]
+def corner(centre: Array, side: Array | int) -> Array:
+    return centre - (side - 1) // 2
 
 
 def cut(rows: Array, draws: Draws, patch: Shape) -> Array:
@@ -90,7 +90,8 @@ def _deal(held: Array) -> Array:
     if parallel.size() == 1:
         return held
     padded = jnp.pad(held, [(0, -len(held) % parallel.size())] + [(0, 0)] * (held.ndim - 1))
-    return parallel.total_and_deal(padded.astype(jnp.uint8) if held.dtype == bool else padded).astype(held.dtype)
+    received = parallel.exchange(padded.reshape(parallel.size(), -1, *held.shape[1:]))
+    return reduce(jnp.add, jnp.unstack(received))
 
 
 def deal_patches(rows: Array, draws: Draws, patch: Shape) -> Array:

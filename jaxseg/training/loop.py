@@ -153,7 +153,7 @@ class Loop:
             dice=region_dice(np.asarray(tally.confusion), problem.task),
             patches_per_second=self._sampler.batch * self._steps_per_second,
             centres=tally.centres.astype(int).tolist(),
-            voxels=(voxels / max(voxels.sum(), 1)).tolist(),
+            voxels=(voxels / np.maximum(voxels.sum(), 1)).tolist(),
             schedule=self._sampler.schedule(trainer.step / self._total),
         )
         if self._validation_batches < 0:

@@ -70,7 +70,8 @@ class Stepper:
             optimizer = self.config.optimizer.build().init(variables["params"])
             return State(jnp.int32(0), variables, optimizer, Tally.empty(self.classes))
 
-        return jax.jit(build)(np.uint32(seed))
+        # Optimising a program that runs once would take ten times as long as all the rest of this.
+        return jax.jit(build, compiler_options={"xla_backend_optimization_level": 0})(np.uint32(seed))
 
     def _score(self, logits: Array, batch: Batch) -> tuple[Array, Array]:
         """The data term of the loss, and this device's confusion matrix."""

@@ -132,7 +132,7 @@ class Trainer:
         return Model(config.network, self.variables(), self.problem.task, self.pool.shape, config.precision)
 
     def snapshot(self) -> dict[str, Any]:
-        """All that an exact resume needs. Error maps are rebuilt from the weights that made them, a far smaller thing."""
+        """All that an exact resume needs. The weights that made the error maps stand in for the maps."""
         return {"state": jax.device_get(self.state), "teacher": self._teacher}
 
     def restore(self, snapshot: dict[str, Any]) -> None:

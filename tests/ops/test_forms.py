@@ -29,7 +29,7 @@ def two_parts(form, x, kernel):
 # name: (input shape, kernel side, the form's way, the reference)
 OPS = {
     "conv": ((2, 5, 6, 8, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
-    "conv over several ragged runs": ((3, 11, 13, 15, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
+    "conv over several ragged runs": ((3, 17, 23, 15, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
     "conv of one voxel": ((2, 1, 1, 1, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
     "conv of two parts": ((1, 4, 5, 12, 5), 3, two_parts, lax_conv),
     "pointwise": ((2, 3, 4, 8, 3), 1, lambda f, x, w: f.conv([x], w), lax_conv),
@@ -72,8 +72,21 @@ def _distinct(rng, shape):
     return rng.permutation(8)[place[0] * 4 + place[1] * 2 + place[2]] + 8 * rng.integers(-8, 8, shape)
 
 
-def test_the_ragged_case_spans_several_runs():
+def test_the_large_case_spans_several_runs():
     assert np.prod(OPS["conv over several ragged runs"][0][:4]) > 2 * sliced.RUN
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_tie_in_a_max_pool_passes_the_gradient_once(name):
+    form = FORMS[name]
+    assert jax.grad(lambda x: form.max_pool(form.enter(x)).sum())(jnp.zeros((1, 2, 2, 2, 1))).sum() == 1
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_sums_over_space_of_a_large_volume(name):
+    form, (x, y) = FORMS[name], np.random.default_rng(0).random((2, 2, 44, 48, 48, 3), np.float32)
+    (got,) = form.sums(lambda x, y: [x * y], form.enter(x), form.enter(y))
+    np.testing.assert_allclose(got, (x * y).sum((1, 2, 3), float), rtol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])

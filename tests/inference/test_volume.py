@@ -1,0 +1,55 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxseg.inference import volume, window
+from jaxseg.inference.cascade import lesion_box
+from jaxseg.models import DeepMedic, HighResNet, Mode, VNet
+from jaxseg.ops import likeliest
+
+
+def both_ways(network, shape, limit, monkeypatch):
+    image, mode = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32), Mode(dtype=jnp.float32)
+    variables = jax.jit(lambda: network.init(jax.random.key(0), image[None, :8, :8, :8], 3, mode))()
+    whole = jax.jit(lambda image: volume.probabilities(network, 3, mode, variables, image))(image)
+    monkeypatch.setattr(type(network), "max_voxels", limit)
+    assert sum(len(starts) > 1 for _, starts in volume._tiling(shape, network)) == 2
+    return whole, jax.jit(lambda image: volume.probabilities(network, 3, mode, variables, image))(image)
+
+
+@pytest.mark.parametrize(
+    "network", [DeepMedic((4, 4, 4), (6,)), HighResNet((4, 6), 1, 6)], ids=["DeepMedic", "HighResNet"]
+)
+def test_tiles_equal_one_pass(network, monkeypatch):
+    whole, tiled = both_ways(network, (110, 8, 76), 48 * 48 * 8, monkeypatch)
+    np.testing.assert_allclose(tiled, whole, atol=1e-5)
+
+
+def test_blended_tiles_are_probabilities_close_to_one_pass(monkeypatch):
+    whole, tiled = both_ways(VNet((2, 2, 2)), (128, 8, 120), 96 * 96 * 8, monkeypatch)
+    np.testing.assert_allclose(tiled.sum(0), 1, atol=1e-5)
+    assert np.abs(tiled - whole).mean() < 1e-3
+
+
+def test_likeliest_is_argmax_ties_included():
+    scores = np.random.default_rng(0).integers(3, size=(5, 200)).astype(np.float32)
+    np.testing.assert_array_equal(likeliest(scores), scores.argmax(0))
+
+
+def test_the_window_grows_only_where_a_scan_does_not_fit():
+    assert window.fit([(20, 20, 9), (33, 1, 1)], 16) == (64, 32, 32)
+    assert window.fit([(150, 193, 100)], 16, (176, 192, 160)) == (176, 224, 160)
+
+
+def test_lesion_box_drops_small_components_but_never_the_largest():
+    found = np.zeros((20, 20, 20), bool)
+    found[2:5, 2:5, 2:5] = found[5, 5, 5] = found[10:12, 10:12, 10:12] = found[19, 19, 19] = True
+
+    def extent(*settings):
+        at = np.argwhere(box := lesion_box(found, *settings))
+        assert box.sum() == np.prod(np.ptp(at, axis=0) + 1)
+        return at.min(), at.max()
+
+    assert (extent(3000, 0), extent(8, 0), extent(9, 3), extent(0, 0)) == ((2, 5), (2, 11), (0, 8), (2, 19))
+    assert not lesion_box(np.zeros((3, 3, 3), bool), 1, 1).any()

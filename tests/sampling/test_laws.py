@@ -1,0 +1,182 @@
+"""Each sampler's draws against its law, worked out voxel by voxel from the definition."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxseg.data.task import IGNORED, Subject
+from jaxseg.sampling import CASED, BaseASS, BaseASSMedian, Clock, Dense, ForegroundBackground, PerClass, Uniform
+from jaxseg.sampling.resident import Draws
+from jaxseg.training.pool import Pool
+from tests.support import team
+
+SHAPE, PATCH, PROGRESS = (4, 5, 3), (2, 3, 4), 0.2
+RNG = np.random.default_rng(0)
+# The subjects differ in size, and the second lacks class 3, the third any lesion.
+LABEL = np.stack([RNG.choice(4, SHAPE, p=p) for p in ([0.4, 0.3, 0.2, 0.1], [0.7, 0.1, 0.2, 0], [1, 0, 0, 0])])
+LABEL[0, 0, 0] = IGNORED
+BRAIN = RNG.random(LABEL.shape) < np.reshape([0.9, 0.6, 0.4], (3, 1, 1, 1))
+ONE_HOT = LABEL[:, None] == np.arange(4).reshape(4, 1, 1, 1)
+NOISE = np.moveaxis(RNG.dirichlet(np.ones(4), LABEL.shape), -1, 1)
+TRUST = RNG.random(LABEL.shape)[:, None] ** 3
+PROBABILITIES = np.float32((1 - TRUST) * ONE_HOT + TRUST * NOISE)
+ERROR = np.where(LABEL == IGNORED, 0, 1 - (PROBABILITIES * ONE_HOT).sum(1))
+LESION = (LABEL > 0) & (LABEL != IGNORED)
+
+
+def pool_of(sampler, devices, probabilities=None, labels=LABEL):
+    number = np.arange(LABEL.size, dtype=np.float16).reshape(*LABEL.shape, 1) + 1
+    subjects = [Subject(str(s), number[s], BRAIN[s], labels[s].astype(np.uint8), ()) for s in range(3)]
+    pool = Pool(subjects, sampler, team(devices), shape=SHAPE, slots=3, classes=4, seed=0)
+
+    def predict(images):
+        return probabilities[(np.maximum(np.asarray(images)[:, 0, 0, 0, 0], 1).astype(int) - 1) // LABEL[0].size]
+
+    pool.begin_epoch(0, None if probabilities is None else predict)
+    return pool
+
+
+def draws(sampler, steps=2000, devices=1, **options):
+    def many(resident):
+        def one(step):
+            clock = Clock(jax.random.key(0), step, jnp.float32(PROGRESS))
+            return sampler.draw(resident, 3, jax.random.key(step), clock)
+
+        return jax.lax.map(one, jnp.arange(steps))
+
+    slot, centre = team(devices).pmap(many, out_axes=None)(pool_of(sampler, devices, **options).resident)
+    return np.asarray(slot), *np.moveaxis(centre, -1, 0)
+
+
+def fits(drawn, law):
+    counts = np.zeros(LABEL.shape)
+    np.add.at(counts, drawn, 1)
+    expected = law / law.sum() * counts.sum()
+    return not counts[law == 0].any() and stats.chisquare(counts[law > 0], expected[law > 0]).pvalue > 1e-3
+
+
+def uniform_in(voxels):
+    sizes = (voxels & BRAIN).sum((1, 2, 3), keepdims=True)
+    return (voxels & BRAIN) / np.maximum(sizes, 1) / max(np.count_nonzero(sizes), 1)
+
+
+PER_CLASS = sum(uniform_in(k == LABEL) for k in range(4))
+
+
+def cased(slowness=1, mix=None, false_positives=True):
+    p, h = (1 / 600) ** (PROGRESS / slowness), 0.5 * (1 - PROGRESS) * false_positives
+    lesion = sum(share * uniform_in(k == LABEL) for k, share in enumerate(mix, 1)) if mix else uniform_in(LESION)
+    mistaken = uniform_in((LABEL == 0) & (PROBABILITIES.argmax(1) > 0))
+    return p * lesion + (1 - p) * (h * mistaken + (1 - h) * uniform_in(BRAIN))
+
+
+def patch_median():
+    median = np.zeros(LABEL.shape)
+    for s, *centre in np.argwhere(BRAIN):
+        box = (s, *(slice(max(c - (n - 1) // 2, 0), c - (n - 1) // 2 + n) for c, n in zip(centre, PATCH, strict=True)))
+        median[s, *centre] = np.quantile(ERROR[box][BRAIN[box]], 0.5, method="lower")
+    return median
+
+
+LAWS = {
+    "uniform": (Uniform(), False, uniform_in(BRAIN)),
+    "fg_bg": (ForegroundBackground(), False, uniform_in(LESION) + uniform_in(LABEL == 0)),
+    "per_class": (PerClass(), False, PER_CLASS),
+    "basass": (BaseASS(), True, PER_CLASS * np.minimum(1, ERROR + 0.01)),
+    "basass, large epsilon": (BaseASS(epsilon=0.5), True, PER_CLASS * np.minimum(1, ERROR + 0.5)),
+    "basass_median": (BaseASSMedian(PATCH), True, PER_CLASS * np.minimum(1, patch_median() + 0.01)),
+    "cased": (CASED(), True, cased()),
+    "cased before a refresh": (CASED(), False, cased(false_positives=False)),
+    "cased_subregion": (CASED(class_mix=(0.6, 0.1, 0.3)), True, cased(mix=(0.6, 0.1, 0.3))),
+    "cased_slow": (CASED(class_mix=(0.4, 0.3, 0.3), slowness=2), True, cased(2, (0.4, 0.3, 0.3))),
+}
+
+
+@pytest.mark.parametrize("name", LAWS)
+def test_draws_fit_their_own_law_and_no_other(name):
+    sampler, refreshed, _ = LAWS[name]
+    drawn = draws(sampler, probabilities=PROBABILITIES if refreshed else None)
+    assert [other for other, (_, _, law) in LAWS.items() if fits(drawn, law)] == [name]
+
+
+@pytest.mark.parametrize("sampler", [BaseASS(), BaseASSMedian(PATCH)])
+def test_basass_starts_from_the_per_class_law(sampler):
+    assert fits(draws(sampler), PER_CLASS)
+
+
+def test_basass_falls_back_to_the_proposal_when_nothing_is_acceptable():
+    assert fits(draws(BaseASS(epsilon=0), probabilities=np.float32(ONE_HOT)), PER_CLASS)
+
+
+def test_basass_class_shares_of_the_worked_example():
+    errors = np.array([0, 0.5, 0.2, 1], np.float32).reshape(4, 1, 1, 1)
+    shares = np.bincount(LABEL[draws(BaseASS(), probabilities=ONE_HOT * (1 - errors))].ravel()) / 20_000
+    np.testing.assert_allclose(shares, [0.0058, 0.2948, 0.1214, 0.5780], atol=0.008)
+
+
+def test_a_class_that_no_subject_has_is_dropped():
+    labels = np.where(LABEL == 3, 0, LABEL)
+    assert fits(draws(PerClass(), labels=labels), sum(uniform_in(labels == k) for k in range(3)))
+
+
+def test_foreground_and_background_split_each_batch_exactly():
+    lesions = LESION[draws(ForegroundBackground(batch=5))].sum(1)
+    assert set(lesions) == {2, 3} and stats.binomtest(int((lesions == 3).sum()), len(lesions)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("slowness", "half_way", "end"), [(1, 0.0408, 0.00167), (2, 0.2021, 0.0408)])
+def test_cased_curriculum(slowness, half_way, end):
+    curve = [CASED(slowness=slowness).schedule(progress)["p"] for progress in (0, 0.5, 1)]
+    assert curve == pytest.approx([1, half_way, end], rel=3e-3)
+
+
+@pytest.mark.parametrize("sampler", [BaseASS(), BaseASSMedian(PATCH)])
+def test_draws_do_not_depend_on_the_device_count(sampler):
+    one, two = (draws(sampler, 20, devices, probabilities=PROBABILITIES) for devices in (1, 2))
+    np.testing.assert_array_equal(one, two)
+
+
+def test_dense_visits_each_subject_once_an_epoch_in_fresh_orders():
+    epochs = draws(Dense(), 60)[0].reshape(-1, 3)
+    assert (np.sort(epochs) == [0, 1, 2]).all() and len(np.unique(epochs, axis=0)) > 3
+
+
+def sampled(sampler, devices, step=0):
+    def once(resident):
+        arguments = resident, 3, jax.random.key(0), Clock(jax.random.key(0), jnp.int32(step), jnp.float32(0))
+        return sampler.draw(*arguments), *sampler.sample(*arguments)
+
+    drawn, batch, centres = team(devices).pmap(once, out_axes=(None, 0, None))(pool_of(sampler, devices).resident)
+    return jax.device_get(drawn), jax.tree.map(np.concatenate, jax.device_get(batch)), centres
+
+
+@pytest.mark.parametrize(("devices", "patch"), [(1, PATCH), (1, (8, 8, 8)), (2, (1, 1, 1)), (4, PATCH), (8, PATCH)])
+def test_patches_are_cut_around_their_centres_with_zero_overhang(devices, patch):
+    drawn, batch, centres = sampled(Uniform(patch), devices)
+    number = np.arange(LABEL.size).reshape(LABEL.shape) + 1
+    for index, (slot, centre) in enumerate(zip(*drawn, strict=True)):
+        box = tuple(slice(8 + c - (n - 1) // 2, 8 + c - (n - 1) // 2 + n) for c, n in zip(centre, patch, strict=True))
+        np.testing.assert_array_equal(batch.image[index, ..., 0], np.pad(number[slot], 8)[box])
+        np.testing.assert_array_equal(batch.label[index], np.pad(LABEL[slot], 8)[box])
+        np.testing.assert_array_equal(batch.mask[index], batch.label[index] != IGNORED)
+        assert centres[index] == LABEL[slot, *centre]
+    assert batch.real.tolist() == [1] * 10 + [0] * (-10 % devices) and not batch.mask[10:].any()
+
+
+def test_dense_masks():
+    sampler = Dense(SHAPE, batch=3)
+    (slots, _), batch, _ = sampled(sampler, 2)
+    np.testing.assert_array_equal(batch.mask[:3], (BRAIN & (LABEL != IGNORED))[slots])
+
+    labels = np.zeros_like(LABEL)
+    labels[:, 1, 3, 0] = labels[:, 2, 1, 1] = 2
+    scans = pool_of(sampler, 1, labels=labels).resident.scans
+    boxed = replace(sampler, mask="lesion_box")
+    mask = team(1).pmap(lambda scans: boxed.gather(scans, Draws(jnp.arange(3), None))[2])(scans)[0]
+    expected = np.zeros_like(BRAIN)
+    expected[:, 1:3, 1:4, :2] = True
+    np.testing.assert_array_equal(mask, expected & BRAIN)

@@ -1,0 +1,65 @@
+"""Small problems, and the commands as a user runs them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxseg import config
+from jaxseg.data import phantoms
+from jaxseg.parallel import Team
+from jaxseg.training.trainer import Problem, Trainer
+
+ROOT = Path(__file__).parents[1]
+TINY = ["network.widths=4,8", "sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=3"]
+SHAPE = (28, 30, 26)
+
+
+def team(devices):
+    return Team(tuple(jax.devices()[:devices]))
+
+
+def problem(name="basass", *assignments, subjects=3, val=0):
+    scans = [phantoms.subject(seed, SHAPE) for seed in range(subjects + val)]
+    return Problem(config.load(name, [*TINY, *assignments]), phantoms.TASK, scans[:subjects], scans[subjects:])
+
+
+def trainer(problem, devices=1, slots=None):
+    trainer = Trainer(problem, team(devices), slots)
+    trainer.begin_epoch()
+    return trainer
+
+
+def start(*arguments, cwd=None, env=None, **options):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(ROOT)} | (env or {})
+    command = [sys.executable, "-m", "jaxseg", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=cwd, env=environment, text=True, **pipes, **options)
+
+
+def jaxseg(*arguments, status=0, **options):
+    """Run a command to its end and return what it printed."""
+    process = start(*arguments, **options)
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == status, out + err
+    assert "Traceback" not in err, err
+    return out + err
+
+
+def weights(run):
+    with np.load(Path(run) / "model" / "weights.npz") as stored:
+        return dict(stored)
+
+
+def assert_same(first, second):
+    jax.tree.map(np.testing.assert_array_equal, first, second)
+
+
+def relative_error(got, want):
+    got, want = (
+        np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float) for tree in (got, want)
+    )
+    return np.linalg.norm(got - want) / np.linalg.norm(want)

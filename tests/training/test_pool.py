@@ -1,0 +1,39 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxseg.inference import window
+from jaxseg.training.pool import TURNOVER, residents
+from tests import support
+
+
+@pytest.mark.parametrize(("subjects", "slots"), [(180, 14), (7, 6), (1251, 100), (5, 1), (5, 5)])
+def test_residents_are_distinct_and_everyone_gets_a_turn(subjects, slots):
+    epochs = [residents(subjects, slots, 0, epoch) for epoch in range(-(-subjects // min(slots, TURNOVER)))]
+    assert all(len(set(held)) == slots for held in epochs)
+    assert set().union(*epochs) == set(range(subjects))
+    assert (np.diff(epochs, axis=0) != 0).sum(1).max(initial=0) <= TURNOVER
+
+
+def test_the_order_follows_the_seed():
+    assert residents(50, 5, 1, 3) == residents(50, 5, 1, 3) != residents(50, 5, 2, 3)
+
+
+def test_the_devices_hold_each_epochs_residents_whatever_came_before():
+    problem = support.problem("per_class", subjects=7)
+    walked, jumped = (support.trainer(problem, 2, (3, 0)).pool for _ in range(2))
+    for epoch in (1, 2, 3):
+        walked.read_ahead(epoch)
+        walked.begin_epoch(epoch)
+    jumped.begin_epoch(3)
+    support.assert_same(walked.resident, jumped.resident)
+    images = np.asarray(walked.resident.scans.image)
+    for slot, index in enumerate(residents(7, 3, 0, 3)):
+        image = problem.train[index].image
+        np.testing.assert_array_equal(images[slot % 2, slot // 2][window.box(image.shape, walked.shape)], image)
+
+
+def test_the_pool_keeps_within_its_limit():
+    problem = support.problem("basass", "pool_gb=0.003", subjects=12)
+    pool = support.trainer(problem, 2).pool
+    assert 1.5e6 < sum(leaf.nbytes for leaf in jax.tree.leaves(pool.resident)) <= 3e6 and pool.slots < 12

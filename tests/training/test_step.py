@@ -1,0 +1,118 @@
+import re
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxseg import config, losses
+from jaxseg.data import phantoms
+from jaxseg.models import Mode
+from jaxseg.ops import FORMS, choose_form
+from jaxseg.sampling.sampler import Batch, Clock
+from jaxseg.training.step import norm_momentum
+from jaxseg.training.trainer import Problem, Trainer
+from tests import support
+from tests.support import relative_error, team
+
+
+@pytest.mark.parametrize(
+    ("loss", "counts"), [("cross_entropy_and_region_dice", (1, 2, 4, 8)), ("generalised_dice", (4,))]
+)
+def test_a_batch_of_ten_gives_the_same_loss_gradients_and_statistics_on_any_devices(loss, counts):
+    trainer = Trainer(support.problem("basass", "precision=float32", f"loss={loss}"), team(1))
+    stepper, variables, rng = trainer.stepper, trainer.variables(), np.random.default_rng(0)
+    shape = (10, 8, 8, 8)
+    image = np.float16(rng.normal(size=(*shape, 4)) * rng.uniform(0.5, 2, (10, 1, 1, 1, 1)))
+    batch = Batch(image, rng.integers(4, size=shape), rng.random(shape) < rng.random((10, 1, 1, 1)), np.ones(10))
+
+    def unmapped(params):
+        mode = Mode(FORMS["plain"], jnp.float32, True, 0.5)
+        logits, statistics = stepper.config.network.apply(
+            variables | {"params": params}, image, 4, mode, mutable="batch_stats"
+        )
+        value = losses.SHIPPED[loss](logits, batch.label, batch.mask, losses.Context((), stepper.regions))
+        return value + losses.kernel_penalty(params, l1=1e-5, l2=5e-3), (statistics, value)
+
+    gradients, (statistics, value) = jax.jit(jax.grad(unmapped, has_aux=True))(variables["params"])
+    for devices in counts:
+        filled = [np.concatenate([array, np.zeros_like(array[: -10 % devices])]) for array in batch]
+        shares = Batch(*(array.reshape(devices, -1, *array.shape[1:]) for array in filled))
+        mapped = team(devices).pmap(
+            lambda b: stepper.gradients(variables, b, jnp.int32(10), jax.random.key(0)), 0, None
+        )
+        got_gradients, got_statistics, tally = mapped(shares)
+        assert relative_error(got_gradients, gradients) < 1e-4
+        assert relative_error(got_statistics, statistics) < 1e-5
+        assert float(tally.loss) == pytest.approx(float(value), rel=1e-5)
+        np.testing.assert_array_equal(tally.confusion.sum(1), np.bincount(batch.label[batch.mask]))
+
+
+def test_running_statistics_forget_their_initial_values_and_reach_the_set_momentum():
+    momenta = norm_momentum(jnp.arange(2000), 0.99)
+    assert momenta[0] == 0 and np.prod(momenta[30:60]) < 0.01 and momenta[-1] == pytest.approx(0.99)
+
+
+def test_dispatch_size_changes_nothing_and_epochs_compile_nothing():
+    together, apart = (support.trainer(support.problem(subjects=5), 2, (4, 0)) for _ in range(2))
+    compiled = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
+    for epoch in range(4):
+        if epoch == 2:
+            assert any("compile" in event for event in compiled)
+            compiled.clear()
+        with jax.transfer_guard_device_to_host("disallow"):
+            together.advance(3, 12)
+        for count in (1, 2):
+            apart.advance(count, 12)
+        for trainer in (together, apart):
+            assert trainer.end_epoch().centres.sum() == 12
+            trainer.begin_epoch()
+    assert not [event for event in compiled if "compile" in event]
+    support.assert_same(together.snapshot(), apart.snapshot())
+
+
+def test_error_maps_are_the_networks_own():
+    trainer = support.trainer(support.problem(), 2)
+    trainer.advance(3, 9)
+    trainer.begin_epoch()
+    scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(trainer.pool.resident))
+    logits = trainer.problem.config.network.apply(
+        trainer.variables(), scans.image[None], 4, Mode(FORMS["plain"], jnp.float32)
+    )
+    right = np.take_along_axis(np.asarray(jax.nn.softmax(logits[0])), scans.label[..., None], -1)[..., 0]
+    assert relative_error(survey.acceptance, np.minimum(1.01 - right, 1)) < 0.01
+
+
+def test_mirroring_flips_left_and_right_on_about_half_of_the_steps():
+    trainer = support.trainer(support.problem("basass", "mirror=true"))
+    plain = replace(trainer.stepper, config=replace(trainer.stepper.config, mirror=False))
+
+    def flipped(resident, step):
+        arguments = resident, 3, jax.random.key(step), Clock(jax.random.key(0), step, 0.0)
+        mirrored, straight = (stepper.sample(*arguments)[0] for stepper in (trainer.stepper, plain))
+        return [
+            (mirrored.image == straight.image[:, ::way]).all() & (mirrored.label == straight.label[:, ::way]).all()
+            for way in (1, -1)
+        ]
+
+    same, flips = team(1).pmap(lambda r: jax.lax.map(lambda step: flipped(r, step), jnp.arange(100)))(
+        trainer.pool.resident
+    )
+    assert (same ^ flips).all() and 35 < flips.sum() < 65
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_real_step_lowers_for_accelerators(platform):
+    problem = Problem(config.load("basass"), phantoms.TASK, [phantoms.subject(0)] * 2)
+    trainer = Trainer(problem, team(2))
+    trainer.stepper = replace(trainer.stepper, form=choose_form("auto", platform))
+    exported = jax.export.export(jax.jit(trainer.mapped_advance), platforms=[platform])(
+        *trainer.advance_arguments(60, 3000)
+    )
+    text = exported.mlir_module()
+    convolutions = [line.rpartition(" : ")[2] for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert len(convolutions) > 90 and all(set(re.findall(r"x(\w?f\d+)>", line)) == {"bf16"} for line in convolutions)
+    assert text.count("stablehlo.while") == 1, "only the loop over steps"
+    assert "stablehlo.all_reduce" in text and not re.search("callback|infeed|outfeed|stablehlo.(send|recv)", text)
