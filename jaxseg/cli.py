@@ -1,6 +1,8 @@
-"""What the commands share: some argument types, and how they end."""
+"""What the commands share: some argument types, and how they start and end."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
@@ -36,8 +38,24 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
+def _restart_with_huge_pages() -> None:
+    """XLA maps its CPU workspace anew for each call, and faulting it in by 4 KB pages costs a quarter of the time.
+
+    glibc reads its request for huge pages only as a process starts. A process that is not this command alone,
+    such as a notebook's, is left as it is.
+    """
+    arguments = sys.argv[1:]
+    alone = arguments and sys.orig_argv[-len(arguments) :] == arguments
+    if alone and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        tuned = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
+
+
 def run(main: Callable[[], int]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
+    _restart_with_huge_pages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(main())
     except (UserError, OSError) as error:

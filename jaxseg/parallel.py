@@ -40,7 +40,7 @@ class Team:
     def platform(self) -> str:
         return self.devices[0].platform
 
-    @property
+    @cached_property
     def local(self) -> "Team":
         return Team(tuple(device for device in self.devices if device.process_index == jax.process_index()))
 
@@ -59,7 +59,11 @@ class Team:
 
     def replicate(self, tree: T) -> T:
         """Place host arrays as a mapped function places its outputs, so that one compiled program takes both."""
-        return self.pmap(lambda tree, _: tree, (None, 0), None)(tree, np.zeros(len(self.local)))
+        return self._identity(tree, np.zeros(len(self.local)))
+
+    @cached_property
+    def _identity(self) -> Any:
+        return self.pmap(lambda tree, _: tree, (None, 0), None)
 
 
 # Inside a mapped function.

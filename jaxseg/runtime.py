@@ -1,8 +1,6 @@
 """Process-wide settings. Commands call `start` before JAX first touches a device."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,7 +10,8 @@ import psutil
 from jaxseg.errors import UserError
 from jaxseg.files import cache_folder
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+_ONE_THREAD_A_DEVICE = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
 _PASS_BYTES = 4 * 2**30
 
 
@@ -32,21 +31,13 @@ def cpu_devices_for_scans() -> int:
 
 def start(cpu_devices: int) -> None:
     """Whatever the user has set through JAX's or XLA's own variables stands."""
-    _keep_freed_memory()
     flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_prefer_vector_width=512 {flags}"
+    os.environ["XLA_FLAGS"] = " ".join([_CPU_FLAGS, *([_ONE_THREAD_A_DEVICE] if 2 * cpu_devices > cores() > 1 else []), flags])
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "xla_force_host_platform_device_count" not in flags:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def _keep_freed_memory() -> None:
-    """XLA allocates its workspace anew for each call, and by default glibc has the kernel zero every page again."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from jaxseg import cli
 from jaxseg.errors import require
 
-_DEMO_STEPS = 240
-_DEMO_PATCH = "sampler.patch=32"
+_DEMO_STEPS = 180
+_DEMO_SETTINGS = ("sampler.patch=32", "optimizer.rate=0.003")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,7 +59,8 @@ def main(argv: list[str] | None = None) -> int:
     name, config = configs.find(args.config).stem, configs.load(args.config)
     length = experiment.Length(args.steps, args.minutes)
     if not args.data:
-        config = configs.adjust(config, [_DEMO_PATCH, *([f"locator.config.{_DEMO_PATCH}"] if config.locator else [])])
+        stages = ["", "locator.config."] if config.locator else [""]
+        config = configs.adjust(config, [stage + setting for stage in stages for setting in _DEMO_SETTINGS])
         length = length if args.steps or args.minutes else experiment.Length(_DEMO_STEPS)
     config = configs.adjust(config, args.set)
     runtime.start(runtime.cpu_devices_for(config.sampler.batch))
@@ -72,6 +73,7 @@ def main(argv: list[str] | None = None) -> int:
     data = args.data or sources.demo_folder()
     if not args.data:
         say(f"No --data given: this is a short demo on generated phantoms, which are in {data}")
+        say(f"Demo settings: {' '.join(_DEMO_SETTINGS)}")
     problem = sources.gather(
         sources.Sources(data, args.val, args.labels, args.fold, args.folds, args.splits), config, args.seed
     )

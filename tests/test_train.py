@@ -134,7 +134,7 @@ def test_benchmark_reports_every_job(tmp_path):
     )
     (result,) = json.loads((tmp_path / "b.json").read_text())
     assert list(result["jobs"]) == ["step", "pass", "sampling", "epoch"] and all(job in shown for job in result["jobs"])
-    # 27 × (4×4 + 4×4 + 8×4 + 8×4 + 4×4 + 4×4) + 2 × 4×4 a fine voxel, and 27 × 2 × 8×8 + 8 × 4×8 + 2 × 4×8 a coarse one.
+    # Products for a fine voxel: 27 × (4 × 4×4 + 2 × 8×4) + 2 × 4×4. For a coarse one: 27 × 2 × 8×8 + (8 + 2) × 4×8.
     scan = result["jobs"]["pass"]
     assert scan["flops"] / scan["per_second"] == pytest.approx(2 * (3488 * 32**3 + 3776 * 16**3))
     assert list(tmp_path.glob("t/**/*.xplane.pb"))

@@ -12,7 +12,7 @@ stores a reduction's operand in full, so large sums go run by run too.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, ClassVar
 
 import jax
@@ -26,11 +26,17 @@ from jaxseg.ops.forms import Form, Kernel, Padding
 
 RUN = 8192
 """Voxels in one matrix product."""
+_NARROW = 8
 _LARGE = 2**19
 
 
 def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+
+
+def _rounded_bits(x: Array, dtype: Any) -> Array:
+    """Rounds ties away from zero, which takes a third of the instructions of a conversion."""
+    return ((_bits(x) + 0x8000) >> 16).astype(jnp.uint16) if dtype == jnp.bfloat16 else _bits(x)
 
 
 def _write(x: Array, update: Array, start: Sequence[Any]) -> Array:
@@ -135,7 +141,7 @@ class _Runs:
             if abs(tap) < self.shape[3]:
                 share = product[place * size + tap :][:size].reshape(-1, self.length)
                 total += jnp.where(self._inside_z(tap), share, 0) if tap else share
-        return _write(rows, _bits(total.astype(self.dtype)), (0, index * self.length))
+        return _write(rows, _rounded_bits(total, self.dtype), (0, index * self.length))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -169,6 +175,11 @@ def _backward(runs: _Runs, buffer: Array, kernel: Kernel, cotangent: Array) -> t
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _correlate(runs: _Runs, widths: tuple[int, ...], parts: list[Array], kernel: Kernel) -> Array:
+    if kernel.shape[:3] == (1, 1, 1) and kernel.shape[3] <= _NARROW:
+        # With no gradient to prepare for, so few products are cheaper fused into their neighbours.
+        weights = kernel[0, 0, 0].astype(runs.dtype).astype(jnp.float32)[:, :, None, None, None, None]
+        channels = [channel for part in parts for channel in jnp.unstack(part)]
+        return reduce(jnp.add, map(jnp.multiply, channels, weights)).astype(runs.dtype)
     return _forward(runs, parts, kernel)[0]
 
 

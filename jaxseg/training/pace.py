@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_DISPATCH_SECONDS = 2.0
+_DISPATCH_SECONDS = 4.0
 """Long enough to hide the host's share, short enough for a signal to be answered soon."""
 _UNKNOWN = 2**30
 

@@ -64,6 +64,23 @@ def test_every_form_gives_the_plain_outputs_statistics_and_gradients(network):
             assert relative_error(got, want) < 1e-4
 
 
+def test_bfloat16_gradients_follow_float32_in_every_layer():
+    network, rng = VNet((8, 8)), np.random.default_rng(0)
+    # Large enough for the CPU form to take its sums run by run.
+    image, variables = rng.normal(size=(2, 32, 32, 32, 4)).astype(np.float32), random_variables(network, rng)
+
+    def gradients(mode, image):
+        def objective(params):
+            logits, _ = network.apply(variables | {"params": params}, image, 3, mode, mutable="batch_stats")
+            return jnp.square(logits - image[..., :3]).mean()
+
+        return flatten_dict(jax.grad(objective)(variables["params"]))
+
+    modes = Mode(FORMS["sliced"], jnp.bfloat16, True), Mode(FORMS["plain"], jnp.float32, True)
+    half, single = (jax.jit(gradients, static_argnums=0)(mode, image) for mode in modes)
+    assert max(relative_error(half[name], single[name]) for name in half if name[-1] != "bias") < 0.06
+
+
 def test_vnet_is_the_published_layer_list():
     """The same weights through stock Flax layers, with no folding, commuting or splitting."""
     network, rng = VNet((4, 8)), np.random.default_rng(0)
