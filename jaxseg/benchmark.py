@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from jaxseg.files import atomic
 JOBS = ("step", "pass", "sampling", "epoch")
 
 
-def parser() -> argparse.ArgumentParser:
+def options() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg benchmark", description=__doc__)
     add, count = parser.add_argument, cli.positive(int)
     add("--config", default="basass.py")
@@ -29,6 +30,12 @@ def parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="also write the results there")
     add("--trace", type=Path, metavar="DIR", help="write a profiler trace of one step there")
     return parser
+
+
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """It starts with no devices claimed, and gives back all their memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -48,8 +55,7 @@ def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
             args.repeats,
             args.trace,
         )
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results.append(process.submit(measure, setup).result())
+        results.append(in_own_process(measure, setup))
     return results
 
 
@@ -69,13 +75,16 @@ def table(results: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def main(argv: list[str] | None = None) -> int:
-    args = parser().parse_args(argv)
-    results = sweep(args)
-    print(table(results))
-    if args.json:
-        with atomic(args.json) as path:
+def publish(results: list[dict[str, Any]], json_path: Path | None) -> None:
+    print(table(results), flush=True)
+    if json_path:
+        with atomic(json_path) as path:
             path.write_text(json.dumps(results, indent=1), encoding="utf-8")
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = options().parse_args(argv)
+    publish(sweep(args), args.json)
     return 0
 
 

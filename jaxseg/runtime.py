@@ -32,7 +32,9 @@ def cpu_devices_for_scans() -> int:
 def start(cpu_devices: int) -> None:
     """Whatever the user has set through JAX's or XLA's own variables stands."""
     flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = " ".join([_CPU_FLAGS, *([_ONE_THREAD_A_DEVICE] if 2 * cpu_devices > cores() > 1 else []), flags])
+    os.environ["XLA_FLAGS"] = " ".join(
+        [_CPU_FLAGS, *([_ONE_THREAD_A_DEVICE] if 2 * cpu_devices > cores() > 1 else []), flags]
+    )
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "xla_force_host_platform_device_count" not in flags:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

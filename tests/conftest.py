@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 # Set before JAX starts. One cache for the whole session lets the commands under test share compiled programs.
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxseg-tests-")

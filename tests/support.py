@@ -33,11 +33,13 @@ def trainer(problem, devices=1, slots=None):
     return trainer
 
 
-def start(*arguments, cwd=None, env=None, **options):
+def start(*arguments, cwd=None, env=None, file_limit=None):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(ROOT)} | (env or {})
     command = [sys.executable, "-m", "jaxseg", *map(str, arguments)]
+    if file_limit:
+        command = ["sh", "-c", f'ulimit -f {file_limit // 512} && exec "$@"', "sh", *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, cwd=cwd, env=environment, text=True, **pipes, **options)
+    return subprocess.Popen(command, cwd=cwd, env=environment, text=True, **pipes)
 
 
 def jaxseg(*arguments, status=0, **options):

@@ -56,7 +56,7 @@ def test_evaluate_agrees_with_the_final_validation(predicted, tiny_run, phantom_
 
 def test_every_way_of_storing_a_scan_gives_the_same_segmentation(predicted, tiny_run, phantom_folder, tmp_path):
     images = {name: nib.load(phantom_folder / CASE / f"{CASE}_{name}.nii.gz") for name in CHANNELS}
-    affine, codings = images["t1"].affine, {}
+    affine = images["t1"].affine
 
     def save(image, path):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,10 @@ def test_every_way_of_storing_a_scan_gives_the_same_segmentation(predicted, tiny
         save(image, f"recent/BraTS-GLI-00001-000/BraTS-GLI-00001-000-{recent}.nii.gz")
         save(image, f"nnunet/imagesTr/raw_{3 - index:04d}.nii.gz")
         save(image, f"bids/sub-1/anat/sub-1_{('FLAIR', 'T1w', 't1ce', 'T2w')[index]}.nii.gz")
-    save(nib.concat_images(list(images.values())), "decathlon/imagesTr/stacked.nii.gz")
+    save(
+        nib.Nifti1Image(np.stack([image.dataobj for image in images.values()], -1), affine),
+        "decathlon/imagesTr/stacked.nii.gz",
+    )
     labels = {"background": 0, "edema": 1, "non-enhancing tumor": 2, "enhancing tumour": 3}
     nnunet = {"channel_names": dict(enumerate(CHANNELS[::-1])), "labels": labels, "file_ending": ".nii.gz"}
     decathlon = {

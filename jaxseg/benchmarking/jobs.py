@@ -161,6 +161,8 @@ def measure(setup: Setup) -> dict[str, Any]:
         "jax": jax.__version__,
         "precision": config.precision,
         "form": next(name for name, form in FORMS.items() if form is jobs.trainer.stepper.form),
+        "network": type(config.network).__name__,
+        "dense": isinstance(config.sampler, Dense),
         "batch": config.sampler.batch,
         "patch": jobs.patch,
         "volume": jobs.trainer.pool.shape,

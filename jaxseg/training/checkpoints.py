@@ -1,6 +1,7 @@
 """Orbax checkpoints of host arrays, written by one process. Each is whole or absent."""
 
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,11 @@ def save(folder: Path, step: int, tree: Any) -> None:
             jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)
         }
         try:
+            # A write that fails inside Orbax prints pages of tracebacks, so find out first whether there is room.
+            with tempfile.TemporaryFile(dir=folder) as trial:
+                trial.write(bytes(2**20 + sum(leaf.nbytes for leaf in leaves.values())))
             _checkpointer().save((folder / str(step)).resolve(), leaves)
-        except ValueError as error:  # TensorStore reports a failed write this way.
+        except (OSError, ValueError) as error:
             raise UserError(f"{folder}: cannot write a checkpoint; is the disk full? ({_gist(error)})") from error
     for path in folder.iterdir():
         if path.name != str(step):

@@ -64,9 +64,8 @@ def test_every_form_gives_the_plain_outputs_statistics_and_gradients(network):
             assert relative_error(got, want) < 1e-4
 
 
-def test_bfloat16_gradients_follow_float32_in_every_layer():
+def test_gradients_at_a_size_that_takes_the_cpu_forms_long_paths():
     network, rng = VNet((8, 8)), np.random.default_rng(0)
-    # Large enough for the CPU form to take its sums run by run.
     image, variables = rng.normal(size=(2, 32, 32, 32, 4)).astype(np.float32), random_variables(network, rng)
 
     def gradients(mode, image):
@@ -76,9 +75,14 @@ def test_bfloat16_gradients_follow_float32_in_every_layer():
 
         return flatten_dict(jax.grad(objective)(variables["params"]))
 
-    modes = Mode(FORMS["sliced"], jnp.bfloat16, True), Mode(FORMS["plain"], jnp.float32, True)
-    half, single = (jax.jit(gradients, static_argnums=0)(mode, image) for mode in modes)
-    assert max(relative_error(half[name], single[name]) for name in half if name[-1] != "bias") < 0.06
+    reference, single, half, lax_half = (
+        jax.jit(gradients, static_argnums=0)(Mode(FORMS[form], dtype, True), image)
+        for dtype in (jnp.float32, jnp.bfloat16)
+        for form in (("plain", "sliced") if dtype == jnp.float32 else ("sliced", "plain"))
+    )
+    assert relative_error(single, reference) < 1e-3
+    for name in (name for name in reference if name[-1] == "kernel"):
+        assert relative_error(half[name], reference[name]) < 2 * relative_error(lax_half[name], reference[name]), name
 
 
 def test_vnet_is_the_published_layer_list():

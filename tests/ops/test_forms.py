@@ -11,7 +11,9 @@ from jaxseg.ops import FORMS, choose_form, sliced
 
 def lax_conv(x, kernel, padding="SAME", stride=1, dilation=1):
     numbers = ("NDHWC", "DHWIO", "NDHWC")
-    return lax.conv_general_dilated(x, kernel, [stride] * 3, padding, None, [dilation] * 3, numbers)
+    return lax.conv_general_dilated(
+        x, kernel, [stride] * 3, padding, None, [dilation] * 3, numbers, precision="highest"
+    )
 
 
 def repeat(x):

@@ -60,7 +60,6 @@ def wait_for_a_new_checkpoint(run, process):
 
 
 def test_sigterm_sigkill_and_a_full_disk(tiny_command, tiny_run, tmp_path):
-    resource = pytest.importorskip("resource")
     run, rng = tmp_path / "run", np.random.default_rng(0)
     command = [*tiny_command, "checkpoint_seconds=0", "--steps", 90, "--out", run]
     for number in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
@@ -71,7 +70,7 @@ def test_sigterm_sigkill_and_a_full_disk(tiny_command, tiny_run, tmp_path):
         _, err = process.communicate()
         assert process.returncode == (143 if number == signal.SIGTERM else -9), err
     # A limit on file size fails writes as a full disk does.
-    jaxseg(*command, status=2, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)))
+    assert "is the disk full" in jaxseg(*command, status=2, file_limit=100_000)
     jaxseg(*command)
     assert_same(weights(run), weights(tiny_run))
     assert records(run) == records(tiny_run)

@@ -47,7 +47,7 @@ def by_labels(dataset: Dataset, path: Path) -> Coding:
     if len(editions) > 1:
         raise undecided(f"the cases are of different editions or cohorts: {', '.join(editions.values())}")
     if "PED" in editions:
-        if any(4 in values for values in _values(cases)):
+        if any(4 in values for _, values in _values(cases)):
             return CODINGS["brats2024ped"]
         if len(cases) < _ENOUGH_PED:
             raise undecided("these few BraTS-PED cases hold no 4, which fits both brats2023 and brats2024ped")
@@ -57,7 +57,8 @@ def by_labels(dataset: Dataset, path: Path) -> Coding:
     if editions:
         return CODINGS[next(iter(editions))]
 
-    values = set().union(*_values(sample))
+    found = dict(_values(sample))
+    values = set().union(*found.values())
     if not values:
         nifti.read_labels(cases[0].label or path)  # none could be read: say why
     named = by_names(dataset)
@@ -67,7 +68,9 @@ def by_labels(dataset: Dataset, path: Path) -> Coding:
         return named
     if not named and values - {0} == {1, 2, 4}:
         return CODINGS["brats2017"]
-    raise undecided(f"{cases[0].label} and the others hold the values {', '.join(map(str, sorted(values)[:12]))}")
+    expected = set((named or CODINGS["brats2017"]).values)
+    odd = max(found, key=lambda file: len(found[file] - expected))
+    raise undecided(f"{odd} holds the values {', '.join(map(str, sorted(found[odd])[:12]))}")
 
 
 def _by_id(case: Case) -> str | None:
@@ -99,8 +102,8 @@ def _headers(cases: Sequence[Case]) -> Iterator[nifti.Header]:
                 yield nifti.read_header(case.label)
 
 
-def _values(cases: Sequence[Case]) -> Iterator[set[int]]:
+def _values(cases: Sequence[Case]) -> Iterator[tuple[Path, set[int]]]:
     for header in _headers(cases):
         with suppress(UserError):
             values = nifti.read_labels(header.path).values.ravel("K")
-            yield {0, *np.unique(values[values != 0]).tolist()}
+            yield header.path, {0, *np.unique(values[values != 0]).tolist()}

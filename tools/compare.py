@@ -1,0 +1,91 @@
+"""Time jaxseg and tuned PyTorch on the same work, one after the other, and print the ratios.
+
+python -m tools.compare --torch-python PATH [any option of jaxseg.benchmark]
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from jaxseg import benchmark, cli
+from jaxseg.errors import require
+
+ROOT = Path(__file__).resolve().parents[1]
+JOBS = ("step", "pass", "epoch")
+_ALLOCATORS = {
+    "": {"GLIBC_TUNABLES": ""},
+    # Few users know of these, but they nearly double PyTorch's speed on a CPU.
+    ", tuned allocator": {
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0"
+        ":glibc.malloc.trim_threshold=0xffffffffff"
+    },
+}
+Timings = dict[str, dict[str, float]]
+"""Seconds by contender and job."""
+
+
+def options() -> argparse.ArgumentParser:
+    parser = benchmark.options()
+    parser.prog, parser.description = "python -m tools.compare", __doc__
+    parser.add_argument("--torch-python", default=sys.executable, metavar="PATH", help="a Python that has PyTorch")
+    parser.add_argument("--torch-precision", nargs="+", choices=("bfloat16", "float32"), default=["bfloat16"])
+    parser.add_argument("--torch-options", default="", metavar="TEXT", help="passed on to tools.torch_peer")
+    return parser
+
+
+def seconds(result: dict[str, Any]) -> dict[str, float]:
+    return {job: timing["seconds"] for job, timing in result["jobs"].items() if job in JOBS}
+
+
+def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
+    """PyTorch on the network and sizes of one of the benchmark's results."""
+    jobs = list(seconds(like))
+    command = [args.torch_python, "-m", "tools.torch_peer", "--jobs", *jobs, "--network", like["network"].lower()]
+    command += ["--patch", *like["patch"], "--volume", *like["volume"], "--batch", like["batch"]]
+    command += ["--subjects", like["subjects"], "--epoch-steps", like["epoch_steps"], "--repeats", args.repeats]
+    command += ["--dense"] * like["dense"] + shlex.split(args.torch_options)
+    timings = {}
+    for precision in args.torch_precision:
+        for suffix, variables in _ALLOCATORS.items() if like["device"] == "cpu" else [("", {})]:
+            arguments = [*map(str, command), "--precision", precision]
+            done = subprocess.run(arguments, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+            require(done.returncode == 0, f"the PyTorch peer failed under {args.torch_python}; see --torch-python")
+            result = json.loads(done.stdout.splitlines()[-1])
+            require(
+                (result["device"] == "cpu") == (like["device"] == "cpu"),
+                f"PyTorch ran on {result['device']} and jaxseg on {like['device']}",
+            )
+            timings[f"PyTorch {result['torch']}, {precision}{suffix}"] = {job: result[job]["seconds"] for job in jobs}
+    return timings
+
+
+def label(result: dict[str, Any]) -> str:
+    return f"jaxseg, {result['precision']}, {result['form']}, {result['devices']} × {result['device']}"
+
+
+def table(timings: Timings) -> str:
+    """Markdown. In brackets is each time over the first row's: how many times faster that row is."""
+    first = next(iter(timings.values()))
+    rows = [["Seconds", *first], ["---"] * (len(first) + 1)]
+    for name, times in timings.items():
+        rows.append(
+            [name, *(f"{times[job]:.3g} ({times[job] / first[job]:.2f}×)" if job in times else "" for job in first)]
+        )
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> int:
+    args = options().parse_args()
+    results = benchmark.sweep(args)
+    benchmark.publish(results, args.json)
+    print(f"\n{table({label(result): seconds(result) for result in results} | time_torch(results[0], args))}")
+    return 0
+
+
+if __name__ == "__main__":
+    cli.run(main)
