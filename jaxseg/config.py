@@ -1,11 +1,12 @@
 """An experiment's settings. The defaults are the thesis's; a config file assigns one to `config`."""
 
+import ast
 import importlib.util
 import sys
 import traceback
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -52,20 +53,32 @@ class Config:
         require(0 <= self.norm_momentum < 1, "norm_momentum must be at least 0 and below 1")
         require(self.pool_gb is None or self.pool_gb > 0, "pool_gb must be above 0")
         require(min(getattr(self.network, "widths", [1]), default=0) >= 1, "network.widths must all be at least 1")
+        require(min(self.l1, self.l2, self.validation_patches) >= 0, "l1, l2 and validation_patches cannot be negative")
         patch, multiple = self.sampler.patch, self.network.multiple
         nearest = tuple(max(round(side / multiple), 1) * multiple for side in patch)
         hint = ",".join(map(str, nearest))
         require(
             tuple(patch) == nearest, f"sampler.patch is {patch}, but sides must be multiples of {multiple}: try {hint}"
         )
+        self.optimizer.build()
         if self.locator:
-            self.locator.config.check()
+            require(min(self.locator.min_voxels, self.locator.margin) >= 0, "the locator's sizes cannot be negative")
+            require(self.locator.length > 0, "locator.length must be above 0")
+            self.first_stage().check()
+
+    def first_stage(self) -> "Config":
+        """The locator's config, with its length and its use of the machine taken from this one."""
+        assert self.locator
+        shared = {name: getattr(self, name) for name in ("precision", "form", "pool_gb", "checkpoint_seconds")}
+        return replace(self.locator.config, epochs=max(round(self.epochs * self.locator.length), 1), **shared)
 
 
 @dataclass(frozen=True)
 class Locator:
     config: Config
     """Trained on lesion against background, as a run of its own."""
+    length: float = 0.5
+    """Its epochs, steps or minutes, over the second network's."""
     min_voxels: int = 3000
     """Smaller detections are dropped, except the largest."""
     margin: int = 0
@@ -83,6 +96,12 @@ def find(name: str | Path) -> Path:
     names = ", ".join(sorted(file.name for file in SHIPPED.glob("*.py")))
     require(path.is_file() and path.suffix == ".py", f"{name}: no such config file; the shipped ones are {names}")
     return path
+
+
+def fingerprint(name: str | Path) -> str | None:
+    """Of a user's config file, whose functions can change in ways that its values do not show. Comments do not count."""
+    path = find(name)
+    return None if path.parent == SHIPPED else f"{zlib.crc32(ast.unparse(ast.parse(path.read_bytes())).encode()):08x}"
 
 
 def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:

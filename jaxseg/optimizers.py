@@ -39,6 +39,7 @@ class Adam(Optimizer):
     epsilon: float = 1e-8
 
     def direction(self) -> optax.GradientTransformation:
+        require(0 <= min(self.betas) <= max(self.betas) < 1, "optimizer.betas must be at least 0 and below 1")
         return optax.scale_by_adam(*self.betas, self.epsilon)
 
 
@@ -49,4 +50,5 @@ class RMSprop(Optimizer):
     epsilon: float = 1e-8
 
     def direction(self) -> optax.GradientTransformation:
+        require(0 <= self.decay < 1, "optimizer.decay must be at least 0 and below 1")
         return optax.scale_by_rms(self.decay, self.epsilon, eps_in_sqrt=False)

@@ -1,6 +1,7 @@
 """Everything that knows there is more than one device or host."""
 
 import pickle
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,7 +110,7 @@ def from_all_hosts(numbers: Sequence[int]) -> np.ndarray:
 
 
 def on_leader(action: Callable[[], T]) -> T:
-    """Run `action` in the first process alone; every process gets its result, or its user-facing error."""
+    """Run `action` in the first process alone; every process gets its result, or its error."""
     if jax.process_count() == 1:
         return action()
     outcome: Any = None
@@ -118,6 +119,9 @@ def on_leader(action: Callable[[], T]) -> T:
             outcome = action()
         except (UserError, OSError) as error:
             outcome = error
+        except Exception as error:  # Or the others would wait for ever.
+            traceback.print_exc()
+            outcome = RuntimeError(f"in process 0: {error}")
     message = pickle.dumps(outcome)
     # Few distinct lengths, since each is compiled.
     length = max(1024, 1 << int(from_all_hosts([len(message)])[0, 0]).bit_length())

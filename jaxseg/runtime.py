@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
 
-from jaxseg.errors import UserError
+from jaxseg.errors import UserError, require
 from jaxseg.files import cache_folder
 
 _CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
@@ -26,7 +28,7 @@ def cpu_devices_for(batch: int) -> int:
 
 def cpu_devices_for_scans() -> int:
     """One a core, as far as memory allows each a whole-volume pass."""
-    return max(min(cores(), psutil.virtual_memory().available // _PASS_BYTES), 1)
+    return max(min(cores(), host_memory() // _PASS_BYTES), 1)
 
 
 def start(cpu_devices: int) -> None:
@@ -44,19 +46,41 @@ def start(cpu_devices: int) -> None:
 
 def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Connect to the other processes, if the flags or Slurm say that there are any."""
-    given = [flag is not None for flag in (coordinator, processes, process_id)]
-    if any(given) and not all(given):
-        raise UserError("--coordinator, --processes and --process-id go together")
-    if all(given) or int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        # The training loop handles SIGTERM itself.
-        jax.config.update("jax_enable_preemption_service", False)
-        jax.distributed.initialize(coordinator, processes, process_id, coordinator_bind_address=coordinator)
+    options: dict[str, Any] = {}
+    if (coordinator, processes, process_id) != (None, None, None):
+        host, _, port = (coordinator or "").rpartition(":")
+        require(
+            host and port.isdecimal() and process_id in range(processes or 0),
+            "several hosts need --coordinator HOST:PORT, --processes N and --process-id from 0 to N - 1",
+        )
+        options = {"cluster_detection_method": "deactivate"}
+        if host in ("localhost", "127.0.0.1", "[::1]"):
+            options["coordinator_bind_address"] = coordinator
+    elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) == 1:
+        return
+    elif tasks == int(os.environ.get("SLURM_STEP_NUM_NODES", "0")) and "SLURM_GPUS_ON_NODE" in os.environ:
+        # JAX would give each task one GPU, even when it has the node to itself.
+        options = {"local_device_ids": list(range(int(os.environ["SLURM_GPUS_ON_NODE"])))}
+    # The training loop handles SIGTERM itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(coordinator, processes, process_id, **options)
 
 
-def memory_bytes(devices: tuple[jax.Device, ...]) -> int:  # type: ignore[name-defined]
+def host_memory(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The machine's memory, or less where a container or a job scheduler limits this process."""
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    limits = [psutil.virtual_memory().total]
+    for _, controller, group in (line.split(":", 2) for line in lines):
+        for level in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            files = (groups / controller / level / name for name in ("memory.max", "memory.limit_in_bytes"))
+            limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdecimal()]
+    return min(limits)
+
+
+def memory_bytes(devices: tuple[Any, ...]) -> int:
     """What each of these local devices may use. CPU devices share the host's memory."""
     stats = devices[0].memory_stats()
-    return stats["bytes_limit"] if stats else psutil.virtual_memory().total // len(devices)
+    return stats["bytes_limit"] if stats else host_memory() // len(devices)
 
 
 @contextmanager

@@ -5,10 +5,12 @@ import itertools
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from jaxseg import cli
 from jaxseg.errors import require
+from jaxseg.training import signals
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,14 +31,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(arguments: list[str]) -> int:
     """A process for each run, which starts clean and has the devices that suit its batch. Signals are passed on."""
-    with subprocess.Popen([sys.executable, "-m", "jaxseg.train", *arguments]) as child:
-        # Ctrl-C reaches the child from the terminal, and a second one would cost it its checkpoint.
-        handlers = {signal.SIGTERM: lambda *_: child.terminate(), signal.SIGINT: lambda *_: None}
-        previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
-        status = child.wait()
-    for number, handler in previous.items():
-        signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
+    command = [sys.executable, "-m", "jaxseg.train", *arguments]
+    with signals.deferred() as received, subprocess.Popen(command) as child:
+        while child.poll() is None:
+            # Ctrl-C reaches the child from the terminal, and a second one would cost it its checkpoint.
+            if received() == signal.SIGTERM:
+                child.terminate()
+                child.wait()
+            time.sleep(0.2)
+        stopped_by = received() or max(-child.returncode, 0)
+    return 128 + stopped_by if stopped_by else child.returncode
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -44,6 +48,7 @@ def main(argv: list[str] | None = None) -> int:
 
     from jaxseg import config as configs
     from jaxseg.reporting import page, table
+    from jaxseg.training import sources
 
     names = {configs.find(config).stem: config for config in args.config}
     require(len(names) == len(args.config), "each --config needs a file name of its own")
@@ -57,6 +62,10 @@ def main(argv: list[str] | None = None) -> int:
         if getattr(args, flag)
     ]
     shared += ["--set", *args.set, f"train_fraction={first.train_fraction}"]
+
+    # Prepared here, so that the first config's minutes do not pay for everyone.
+    for held_out in map(str, range(args.folds)) if args.folds > 1 else [None]:
+        sources.gather(sources.Sources(args.data, args.val, args.labels, held_out, args.folds), first)
 
     runs = []
     # Configs vary fastest, so that a study cut short still has whole comparisons.

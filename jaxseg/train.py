@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="DIR", help="labelled cases, or a CSV manifest; without it, a demo on phantoms")
     add("--val", type=Path, metavar="DIR", help="validation cases; without it, --data is split by patient")
     add("--fold", metavar="K|all", help="hold out fold K, counted from 0, or nothing")
-    add("--folds", type=cli.positive(int), default=5, metavar="N", help="how many folds there are (default: 5)")
+    add("--folds", type=cli.positive(int), metavar="N", help="how many folds there are (default: 5)")
     add("--splits", type=Path, metavar="FILE", help="take the folds from nnU-Net's splits_final.json")
     add("--labels", metavar="CODING", help="the label coding, where the files do not decide it")
     add("--out", type=Path, metavar="RUN", help="the run folder (default: a new one under runs/)")
@@ -49,6 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     started = time.monotonic()
     args = _parser().parse_args(argv)
     require(0 <= args.seed < 2**32, "--seed must be at least 0 and below 2³²")
+    require(args.fold or not args.folds, "--folds needs --fold, to say which one to hold out")
     require(args.data or not args.val, "--val needs --data")
 
     from jaxseg import config as configs
@@ -75,14 +76,19 @@ def main(argv: list[str] | None = None) -> int:
         say(f"No --data given: this is a short demo on generated phantoms, which are in {data}")
         say(f"Demo settings: {' '.join(_DEMO_SETTINGS)}")
     problem = sources.gather(
-        sources.Sources(data, args.val, args.labels, args.fold, args.folds, args.splits), config, args.seed
+        sources.Sources(data, args.val, args.labels, args.fold, args.folds or 5, args.splits),
+        config,
+        args.seed,
+        quiet=not parallel.is_leader(),
     )
     task, out = problem.task, args.out or parallel.on_leader(lambda: _new_folder(name))
     say(f"Cases: {len(problem.train)} to train on, {len(problem.val)} held out")
     say(f"Channels: {', '.join(task.channels)} at {' x '.join(f'{mm:g}' for mm in task.spacing)} mm")
-    say(f"Labels: {codings.describe(task.coding)}\nRun: {out}")
+    say(f"Labels: {codings.describe(task.coding)}")
+    devices = parallel.Team.for_batch(config.sampler.batch).devices
+    say(f"Devices: {len(devices)} x {devices[0].device_kind}\nRun: {out}")
     try:
-        outcome = experiment.run(problem, length, out, name, started)
+        outcome = experiment.run(problem, length, out, name, started, configs.fingerprint(args.config))
     except signals.Stopped as stop:
         print(f"Stopped at step {stop.step}. To resume, run the same command with --out {out}", file=sys.stderr)
         return stop.status

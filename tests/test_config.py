@@ -37,6 +37,8 @@ def test_set_reaches_nested_values_with_their_types():
         ("sampler.patch=0", "try 16,16,16"),
         ("network.widths=0,8", "widths"),
         ("network.widths=[]", "widths"),
+        ("l2=-1", "negative"),
+        ("optimizer.betas=1", "betas"),
         ("precision=half", "bfloat16"),
         ("loss=focal", "cross_entropy"),
         ("optimizer.rate=-1", "rate"),
@@ -54,6 +56,12 @@ def test_a_broken_config_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.py").write_text(text)
     with pytest.raises(UserError, match=f"mine.py.*{message}"):
         config.load(tmp_path / "mine.py")
+
+
+def test_a_cascades_first_stage_follows_the_second():
+    first = config.load("cascade", ["epochs=6", "pool_gb=1", "precision=float32"]).first_stage()
+    assert (first.epochs, first.pool_gb, first.precision, first.loss) == (3, 1, "float32", losses.lesion_dice)
+    assert config.load("cascade").first_stage().epochs == 50
 
 
 def test_an_edited_copy_is_never_silently_passed_over(tmp_path, monkeypatch):

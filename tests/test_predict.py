@@ -95,14 +95,16 @@ def test_every_way_of_storing_a_scan_gives_the_same_segmentation(predicted, tiny
         np.testing.assert_array_equal(got.dataobj, values[np.asarray(expected.dataobj)], path.name)
 
 
-def test_a_bad_case_does_not_cost_the_others(tiny_run, phantom_folder, tmp_path):
+def test_a_bad_case_does_not_cost_the_others(predicted, tiny_run, phantom_folder, tmp_path):
     data = shutil.copytree(phantom_folder, tmp_path / "data")
     (data / "phantom_001" / "phantom_001_t2.nii.gz").unlink()
     cut = data / "phantom_002" / "phantom_002_t1.nii.gz"
     cut.write_bytes(cut.read_bytes()[:5000])
+    (tmp_path / "out").mkdir()
+    shutil.copy(predicted / "phantom_001.nii.gz", tmp_path / "out")
     said = jaxseg("predict", data, "--model", tiny_run, "--out", tmp_path / "out", status=2)
-    assert "no t2 channel" in said and cut.name in said
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [f"phantom_00{n}.nii.gz" for n in (0, 3, 4)]
+    assert "no t2 channel" in said and cut.name in said and (tmp_path / "out" / "phantom_001.nii.gz.old").exists()
+    assert sorted(path.name for path in (tmp_path / "out").glob("*.gz")) == [f"phantom_00{n}.nii.gz" for n in (0, 3, 4)]
 
 
 def test_other_peoples_files_are_not_overwritten(tiny_run, phantom_folder, tmp_path):
@@ -110,6 +112,10 @@ def test_other_peoples_files_are_not_overwritten(tiny_run, phantom_folder, tmp_p
     before = truth.read_bytes()
     assert "another --out" in jaxseg("predict", phantom_folder, "--model", tiny_run, "--out", tmp_path, status=2)
     assert truth.read_bytes() == before
+    truth.rename(tmp_path / "volumes.csv")
+    assert "volumes.csv" in jaxseg(
+        "predict", phantom_folder, "--model", tiny_run, "--out", tmp_path, "--volumes", status=2
+    )
 
 
 def test_stroke_from_its_bids_folder(real_data, tmp_path):

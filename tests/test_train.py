@@ -48,6 +48,11 @@ def test_a_finished_run_is_left_alone(tiny_command, tiny_run):
     assert "differing in config.l2, steps" in refusal and contents() == before
 
 
+def test_a_tidied_run_is_still_finished(tiny_command, tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "report.html"))
+    assert "Already finished" in jaxseg(*tiny_command, "--steps", 90, "--out", run) and (run / "report.html").exists()
+
+
 def test_a_folder_that_is_no_run_is_refused(tiny_command, phantom_folder):
     assert "is not a run" in jaxseg(*tiny_command, "--out", phantom_folder, status=2)
 
@@ -93,11 +98,14 @@ def test_the_examples_in_the_manual_train_and_predict(phantom_folder, tmp_path):
     jaxseg(*train, cwd=tmp_path)
     described = json.loads((tmp_path / "run" / "config.json").read_text())["config"]
     assert all("user:" in str(described[part]) for part in ("sampler", "loss", "network"))
-    (tmp_path / "run" / "report.html").unlink()
+    log = tmp_path / "run" / "metrics.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
     assert "Finished" in jaxseg(*train, cwd=tmp_path)
     predict = ["predict", phantom_folder, "--model", "run", "--out", "out"]
     assert "--config" in jaxseg(*predict, cwd=tmp_path, status=2)
     assert "5 of 5" in jaxseg(*predict, "--config", "mine.py", cwd=tmp_path)
+    (tmp_path / "mine.py").write_text("\n".join(examples).replace("** 2", "** 3"))
+    assert "differing in config_code" in jaxseg(*train, cwd=tmp_path, status=2)
 
 
 def test_a_study_with_a_cascade(phantom_folder, tmp_path):

@@ -11,8 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -26,6 +29,15 @@ _REHEARSAL = ["--volume", "32", "32", "32", "--repeats", "1"]
 _REHEARSAL += ["--set", "sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=30"]
 # After the default form, and as long as there is time. Each is a form and flags for XLA.
 _ALTERNATIVES = (("direct", ""), ("plain", ""), ("folded", "--xla_gpu_force_conv_nhwc"))
+
+
+def attempt(stage: Callable[..., Any], *arguments: Any) -> Any:
+    """One failed stage must not cost the figures of the others."""
+    try:
+        return stage(*arguments)
+    except Exception:
+        traceback.print_exc()
+        return None
 
 
 def platform() -> str:
@@ -56,10 +68,8 @@ def phantom_dice(args: argparse.Namespace, epochs: int) -> float:
 
 
 def time_form(args: argparse.Namespace, form: str, flags: str, jobs: tuple[str, ...]) -> dict[str, Any]:
-    before = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"{before} {flags}"
-    (result,) = benchmark.sweep(argparse.Namespace(**vars(args) | {"form": [form], "jobs": jobs}))
-    os.environ["XLA_FLAGS"] = before
+    with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {flags}"):
+        (result,) = benchmark.sweep(argparse.Namespace(**vars(args) | {"form": [form], "jobs": jobs}))
     return result | {"form": f"{form} {flags}".strip()}
 
 
@@ -79,20 +89,21 @@ def main() -> int:
         exact = subprocess.call(tests, cwd=compare.ROOT, env=os.environ | {"JAX_PLATFORMS": ""}) == 0
         results = [time_form(args, "folded", "", benchmark.JOBS)]
         benchmark.publish(results, args.json)
-        dice = benchmark.in_own_process(phantom_dice, args, 4 if own.rehearse else 15)
+        dice = attempt(benchmark.in_own_process, phantom_dice, args, 4 if own.rehearse else 15) or 0.0
         print(f"Held-out WT Dice on phantoms: {dice:.3f}", flush=True)
-        peer = compare.time_torch(results[0], args)
+        peer = attempt(compare.time_torch, results[0], args) or {}
         longest = sum(job["compile_seconds"] for job in results[0]["jobs"].values()) + 15
         for form, flags in _ALTERNATIVES:
             if time.monotonic() + longest > deadline:
                 print(f"Out of time: {form} {flags} is not measured")
                 continue
-            results.append(time_form(args, form, flags, ("step", "pass")))
+            if result := attempt(time_form, args, form, flags, ("step", "pass")):
+                results.append(result)
 
     benchmark.publish(results, args.json)
     print(f"\n{compare.table({compare.label(result): compare.seconds(result) for result in results} | peer)}\n")
     print(f"Forms equal float32 lax: {exact}. Phantom WT Dice {dice:.3f}, which must reach {LEAST_DICE}.")
-    return 0 if exact and dice >= LEAST_DICE else 1
+    return 0 if exact and peer and dice >= LEAST_DICE else 1
 
 
 if __name__ == "__main__":

@@ -69,6 +69,9 @@ def plan(inputs: Sequence[Path], task: Task, outputs: Outputs, labels: str | Non
         require(
             not path.exists() or _is_ours(path), f"{path} exists and is not jaxseg's prediction; choose another --out"
         )
+    if outputs.volumes and outputs.table.exists():
+        header = outputs.table.read_bytes().partition(b"\n")[0].strip()
+        require(header.endswith(b"_ml"), f"{outputs.table} exists and is not jaxseg's; choose another --out")
     outputs.folder.mkdir(parents=True, exist_ok=True)
     return jobs
 
@@ -89,7 +92,10 @@ def run(jobs: Sequence[Job], segmenter: Segmenter, outputs: Outputs, on_done: Ca
 
     def finish_writing(leave: int) -> None:
         while len(writing) > leave:
-            rows.append(writing.popleft().result())
+            try:
+                rows.append(writing.popleft().result())
+            except (UserError, OSError) as error:
+                failures.append(str(error))
             on_done(len(rows) + len(failures))
 
     with ThreadPoolExecutor(min(len(segmenter.team), 8)) as readers, ThreadPoolExecutor(2) as writers:
@@ -99,6 +105,10 @@ def run(jobs: Sequence[Job], segmenter: Segmenter, outputs: Outputs, on_done: Ca
             finish_writing(len(segmenter.team) if scan.brain.size < _VOXELS_AHEAD // 2 else 0)
             del scan, segmentation
         finish_writing(0)
+    for case_id in coding_of.keys() - {row[0] for row in rows}:
+        # An earlier model's answer must not pass for this one's.
+        if (stale := outputs.path(case_id)).exists():
+            stale.replace(stale.with_name(f"{stale.name}.old"))
     if outputs.volumes:
         write_csv(outputs.table, [["case", *(f"{region}_ml" for region, _ in task.coding.regions)], *rows])
     return failures

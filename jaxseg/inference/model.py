@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from jaxseg.data.task import Task
 from jaxseg.errors import UserError, require
 from jaxseg.files import atomic
 from jaxseg.inference.window import Shape
-from jaxseg.settings import describe
+from jaxseg.settings import describe, differences
 
 FORMAT = 1
-_SHIPPED = {network.__name__: network for network in (models.VNet, models.DeepMedic, models.HighResNet)}
+_SHIPPED = (models.VNet(), models.DeepMedic(), models.HighResNet())
 
 
 @dataclass(frozen=True)
@@ -73,29 +73,34 @@ def load(path: Path, configs: tuple[Config, ...] = ()) -> Model:
     folder = path / "model" if (path / "model").is_dir() else path
     require((folder / "model.json").is_file(), f"{path}: no model.json here; is it the folder of a finished run?")
     stages = [stage for config in configs for stage in (config, config.locator and config.locator.config) if stage]
-    kinds = _SHIPPED | {describe(stage.network)["type"]: type(stage.network) for stage in stages}
+    own = [stage.network for stage in stages]
     try:
         description = json.loads((folder / "model.json").read_bytes())
         require(description["format"] == FORMAT, f"it has format {description['format']}; this jaxseg reads {FORMAT}")
         with np.load(folder / "weights.npz", allow_pickle=False) as weights:
-            return _pack(description, unflatten_dict(dict(weights), sep="/"), kinds)
+            return _pack(description, unflatten_dict(dict(weights), sep="/"), own)
     except UserError as error:
         raise UserError(f"{folder}: {error}") from error
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise UserError(f"{folder}: model.json or weights.npz is damaged ({type(error).__name__}: {error})") from error
 
 
-def _pack(description: dict[str, Any], weights: dict[str, Any], kinds: dict[str, Any]) -> Model:
+def _pack(description: dict[str, Any], weights: dict[str, Any], own: list[models.Network]) -> Model:
     locator = None
     if inner := description.get("locator"):
-        locator = BoxFinder(_pack(inner, weights.pop("locator"), kinds), inner["min_voxels"], inner["margin"])
-    settings = {name: _frozen(value) for name, value in description["network"].items()}
-    kind = settings.pop("type")
-    require(kind in kinds, f"{kind.removeprefix('user:')} is not a shipped network; give the --config that defines it")
-    task = Task.from_json(description["task"])
-    return Model(
-        kinds[kind](**settings), weights, task, _frozen(description["window"]), description["precision"], locator
+        locator = BoxFinder(_pack(inner, weights.pop("locator"), own), inner["min_voxels"], inner["margin"])
+    network, task = _network(description["network"], own), Task.from_json(description["task"])
+    return Model(network, weights, task, _frozen(description["window"]), description["precision"], locator)
+
+
+def _network(stored: dict[str, Any], own: list[models.Network]) -> models.Network:
+    """Start from a config's network, which has the fields that JSON cannot hold, and apply what `--set` changed."""
+    known = [network for network in (*own, *_SHIPPED) if describe(network)["type"] == stored["type"]]
+    require(
+        known, f"{stored['type'].removeprefix('user:')} is not a shipped network; give the --config that defines it"
     )
+    base = min(known, key=lambda network: len(differences(describe(network), stored)))
+    return replace(base, **{name: _frozen(value) for name, value in stored.items() if value != describe(base)[name]})
 
 
 def _frozen(value: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 from jaxtyping import Array
 
+from jaxseg.errors import require
 from jaxseg.models.layers import Act, Conv, Mode, Network
 
 
@@ -43,6 +44,9 @@ class VNet(Network):
 
     @nn.compact
     def __call__(self, image: Array, classes: int, mode: Mode) -> Array:
+        require(
+            self.append_channel in (None, *range(image.shape[-1])), "network.append_channel is not an input channel"
+        )
         first, x = self.widths[0], mode.enter(image)
         x = Conv(first)(Conv(first, act=True)(x, mode), mode) + Conv(first, 1)(x, mode)
         skips = []

@@ -2,17 +2,20 @@
 
 import dataclasses
 import hashlib
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxseg import parallel, runtime
+from jaxseg.config import Config
 from jaxseg.data.merged import lesion_subject, lesion_task
 from jaxseg.errors import require
 from jaxseg.inference import model as models
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.parallel import Team
+from jaxseg.sampling import Dense
 from jaxseg.settings import describe
 from jaxseg.training import validation
 from jaxseg.training.loop import Loop
@@ -20,7 +23,7 @@ from jaxseg.training.pace import Pace
 from jaxseg.training.run_folder import RunFolder
 from jaxseg.training.trainer import Problem, Trainer
 
-_MEMORY_ADVICE = "start a new run with a lower sampler.batch, sampler.patch or pool_gb, as in --set sampler.batch=4"
+_log = logging.getLogger("jaxseg")
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,11 @@ class Outcome:
     already_finished: bool
 
 
-def run(problem: Problem, length: Length, out: Path, name: str, started: float) -> Outcome:
-    """Train into `out`, or resume there. `started` is the `time.monotonic()` from which minutes count."""
+def run(problem: Problem, length: Length, out: Path, name: str, started: float, code: str | None = None) -> Outcome:
+    """Train into `out`, or resume there.
+
+    `started` is the `time.monotonic()` from which minutes count, and `code` a fingerprint of the user's config file.
+    """
     sampler = problem.config.sampler
     require(
         any(any(subject.class_counts[1:]) for subject in problem.train),
@@ -54,20 +60,28 @@ def run(problem: Problem, length: Length, out: Path, name: str, started: float) 
     usable = dataclasses.replace(problem, train=[subject for subject in problem.train if sampler.usable(subject)])
     team, folder = Team.for_batch(sampler.batch), RunFolder(out)
     try:
-        slots = parallel.on_leader(lambda: folder.claim(_identity(problem, length, name), usable.slots(team)))
+        slots = parallel.on_leader(
+            lambda: folder.claim(_identity(problem, length) | {"name": name, "config_code": code}, usable.slots(team))
+        )
         if final := parallel.on_leader(folder.final_record):
+            parallel.on_leader(lambda: _report(out))
             return Outcome(final["dice"], final["seconds"], already_finished=True)
+        if slots[0] < len(usable.train) and parallel.is_leader():
+            _log.warning(
+                f"{slots[0]} of {len(usable.train)} cases are held at a time (pool_gb); they take turns by epoch"
+            )
         earlier_seconds = 0.0
         if problem.config.locator:
             earlier_seconds = _run_locator(problem, length, out / "locator", name, started).seconds
             started = time.monotonic()
-        with runtime.memory_advice(_MEMORY_ADVICE):
+        with runtime.memory_advice(_memory_advice(problem.config)):
             trainer = Trainer(usable, team, slots)
             steps = length.steps or problem.config.epochs * sampler.epoch_steps(len(usable.train))
             pace = Pace(trainer.epoch_steps, *((None, length.minutes * 60) if length.minutes else (steps, None)))
             loop = Loop(trainer, folder, pace, started)
             loop.run(earlier_seconds)
             model = trainer.model()
+            trainer.close()
             dice = parallel.on_leader(lambda: _deliver(model, problem, team.local, folder))
         loop.log("final", dice=dice)
         parallel.on_leader(lambda: _report(out))
@@ -76,14 +90,13 @@ def run(problem: Problem, length: Length, out: Path, name: str, started: float) 
         folder.release()
 
 
-def _identity(problem: Problem, length: Length, name: str) -> dict[str, Any]:
+def _identity(problem: Problem, length: Length) -> dict[str, Any]:
     """What must be the same for a command to resume a run."""
     digest = hashlib.sha256()
     for subject in (*problem.train, *problem.val):
         middle = len(subject.brain) // 2
         digest.update(repr(subject.class_counts).encode() + subject.image[middle].tobytes())
     return {
-        "name": name,
         "config": describe(problem.config),
         "seed": problem.seed,
         **dataclasses.asdict(length),
@@ -95,10 +108,9 @@ def _identity(problem: Problem, length: Length, name: str) -> dict[str, Any]:
 
 def _run_locator(problem: Problem, length: Length, out: Path, name: str, started: float) -> Outcome:
     assert problem.config.locator
-    config = problem.config.locator.config
     train, val = ([lesion_subject(subject) for subject in subjects] for subjects in (problem.train, problem.val))
-    first = Problem(config, lesion_task(problem.task), train, val, problem.seed)
-    return run(first, length.part(config.epochs / problem.config.epochs), out, f"{name} locator", started)
+    first = Problem(problem.config.first_stage(), lesion_task(problem.task), train, val, problem.seed)
+    return run(first, length.part(problem.config.locator.length), out, f"{name} locator", started)
 
 
 def _deliver(model: models.Model, problem: Problem, team: Team, folder: RunFolder) -> dict[str, float]:
@@ -114,6 +126,13 @@ def _deliver(model: models.Model, problem: Problem, team: Team, folder: RunFolde
 
 
 def _report(out: Path) -> None:
-    from jaxseg.reporting.page import write_report  # Late, to reach the first step sooner.
+    if not (out / "report.html").exists():
+        from jaxseg.reporting.page import write_report  # Late, to reach the first step sooner.
 
-    write_report([out], out / "report.html")
+        write_report([out], out / "report.html")
+
+
+def _memory_advice(config: Config) -> str:
+    sampler = config.sampler
+    sizes = ["sampler.batch"] * (sampler.batch > 1) + ["sampler.patch"] * (not isinstance(sampler, Dense))
+    return f"start a new run, with --set lowering {' or '.join([*sizes, 'pool_gb'])}"

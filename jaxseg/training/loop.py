@@ -62,6 +62,7 @@ class Loop:
             self._trainer.restore(snapshot)
             self._earlier_seconds = float(snapshot["seconds"])
             self._total, self._validation_batches = snapshot["plan"].tolist()
+            self._pace.guess = self._total
         parallel.on_leader(lambda: self._folder.rewind(self._trainer.step))
 
     def _save(self) -> None:
@@ -88,7 +89,7 @@ class Loop:
 
     def _train(self, show: progress.Show, received: Callable[[], int]) -> None:
         trainer, pace = self._trainer, self._pace
-        trainer.begin_epoch(lambda: bool(received()))
+        self._begin_epoch(received)
         while True:
             total = pace.total(trainer.step, self.seconds())
             overdue = self.seconds() - self._saved >= trainer.problem.config.checkpoint_seconds
@@ -111,6 +112,13 @@ class Loop:
         if trainer.tally().steps:
             self._end_epoch()
         self._save()
+        if signal := int(parallel.from_all_hosts([received()]).max()):
+            raise signals.Stopped(signal, trainer.step)
+
+    def _begin_epoch(self, received: Callable[[], int]) -> None:
+        picture = self._trainer.begin_epoch(lambda: bool(received()))
+        name = f"error_{self._trainer.step // self._trainer.epoch_steps:04d}"
+        parallel.on_leader(lambda: self._folder.write_slice(name, picture) if picture else None)
 
     def _finite_tally(self) -> Tally:
         tally = self._trainer.tally()
@@ -134,9 +142,7 @@ class Loop:
         trainer, start = self._trainer, time.monotonic()
         self._end_epoch()
         if parallel.from_all_hosts([self._pace.turn_pays(self.seconds())])[0, 0]:
-            picture = trainer.begin_epoch(lambda: bool(received()))
-            name = f"error_{trainer.step // trainer.epoch_steps:04d}"
-            parallel.on_leader(lambda: self._folder.write_slice(name, picture) if picture else None)
+            self._begin_epoch(received)
             # The first turn compiles, so it says little about the later ones.
             if trainer.step > trainer.epoch_steps or self._pace.seconds is None:
                 self._pace.turn_seconds = time.monotonic() - start

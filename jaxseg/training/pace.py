@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 _DISPATCH_SECONDS = 4.0
 """Long enough to hide the host's share, short enough for a signal to be answered soon."""
-_UNKNOWN = 2**30
 
 
 @dataclass
@@ -19,6 +18,8 @@ class Pace:
     """Between one epoch and the next: error maps, validation, logs."""
     closing_seconds: float = 0.0
     """After the last step: final validation, the model and the report."""
+    guess: int = 2**30
+    """The length of a timed run until a step has been timed."""
     _dispatches: int = 0
 
     def record(self, count: int, seconds: float) -> None:
@@ -41,7 +42,7 @@ class Pace:
             return self.steps
         spare = self._spare(now)
         if self.step_seconds is None:
-            return _UNKNOWN if spare > 0 else max(step, 1)
+            return max(self.guess, step + 1) if spare > 0 else max(step, 1)
         after_epoch = spare - (self.epoch_steps - step % self.epoch_steps) * self.step_seconds - 2 * self.turn_seconds
         turns = max(after_epoch // (self.turn_seconds + self.epoch_steps * self.step_seconds) + 1, 0)
         return step + max(round((spare - turns * self.turn_seconds) / self.step_seconds), 0)

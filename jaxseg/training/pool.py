@@ -117,6 +117,13 @@ class Pool:
         jax.block_until_ready(self.resident)
         return picture.arrays(error=np.asarray(errors[0])[0][box[:2]].astype(np.float16)) if picture else None
 
+    def close(self) -> None:
+        """Free the devices' memory now: JAX's caches keep this object alive."""
+        self._ready = {}
+        self._reader.shutdown(cancel_futures=True)
+        for array in jax.tree.leaves(self.resident):
+            array.delete()
+
     def read_ahead(self, epoch: int) -> None:
         """Start reading, in the background, the subjects that `epoch` brings in."""
         self._ready = {row: self._reader.submit(self._read, row) for row in self._rows(epoch) if row not in self._held}

@@ -64,13 +64,11 @@ class RunFolder:
     def final_record(self) -> dict[str, Any] | None:
         """The last line of the log, if the run is finished."""
         last = self.records()[-1:]
-        return last[0] if last and last[0]["kind"] == "final" and (self.path / "report.html").exists() else None
+        return last[0] if last and last[0]["kind"] == "final" else None
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after the checkpoint that is being resumed."""
-        self._write_records(
-            [record for record in self.records() if record["step"] <= step and record["kind"] != "final"]
-        )
+        self._write_records([record for record in self.records() if record["step"] <= step])
 
     def log(self, record: dict[str, Any]) -> None:
         from tensorboardX import SummaryWriter  # Late, to reach the first step sooner.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxseg import parallel, progress
+from jaxseg import progress
 from jaxseg.config import Config
 from jaxseg.data import cache, phantoms, splits
 from jaxseg.data.cases import Case
@@ -36,7 +36,7 @@ def demo_folder() -> Path:
     return folder
 
 
-def gather(sources: Sources, config: Config, seed: int) -> Problem:
+def gather(sources: Sources, config: Config, seed: int = 0, *, quiet: bool = False) -> Problem:
     """Find, split and prepare the cases. Every file is read before training starts."""
     dataset = held_out = find_dataset(sources.data, labelled=True, coding=sources.labels)
     if sources.val:
@@ -55,10 +55,12 @@ def gather(sources: Sources, config: Config, seed: int) -> Problem:
         )
     task = plan_task(train, dataset)
     assert held_out.coding
-    return Problem(config, task, _prepare(train, task, task.coding), _prepare(val, task, held_out.coding), seed)
+    return Problem(
+        config, task, _prepare(train, task, task.coding, quiet), _prepare(val, task, held_out.coding, quiet), seed
+    )
 
 
-def _prepare(cases: Sequence[Case], task: Task, coding: Coding) -> list[Subject]:
-    with progress.bar("preparing", parallel.is_leader()) as show:
+def _prepare(cases: Sequence[Case], task: Task, coding: Coding, quiet: bool) -> list[Subject]:
+    with progress.bar("preparing", not quiet) as show:
         numbers = iter(range(1, len(cases) + 1))
         return cache.prepare(cases, task, coding, lambda: show((n := next(numbers)) / len(cases), f"{n}/{len(cases)}"))

@@ -131,6 +131,11 @@ class Trainer:
         config = self.problem.config
         return Model(config.network, self.variables(), self.problem.task, self.pool.shape, config.precision)
 
+    def close(self) -> None:
+        self.pool.close()
+        if "_validation_pool" in vars(self):
+            self._validation_pool.close()
+
     def snapshot(self) -> dict[str, Any]:
         """All that an exact resume needs. The weights that made the error maps stand in for the maps."""
         return {"state": jax.device_get(self.state), "teacher": self._teacher}

@@ -1,17 +1,20 @@
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
+from jaxseg.config import Config
 from jaxseg.data import phantoms
 from jaxseg.data.merged import lesion_task
 from jaxseg.errors import UserError
 from jaxseg.inference import model as models
 from jaxseg.inference.cascade import lesion_box
 from jaxseg.inference.segmenter import Segmenter
+from jaxseg.models import VNet
 from tests.support import SHAPE, assert_same, team
 
 SCAN = phantoms.subject(9, SHAPE)
@@ -72,6 +75,15 @@ def test_a_cascade_answers_only_inside_the_box_and_survives_storage(model, tmp_p
     box = lesion_box(first.labels > 0, 3000, 0)
     assert alone.labels[~box].any() and box.any()
     np.testing.assert_array_equal(cascade.labels, np.where(box, alone.labels, 0))
+
+
+class Own(VNet):
+    squash: Callable = jax.nn.relu
+
+
+def test_a_users_network_gets_back_its_functions_and_its_overrides(model, tmp_path):
+    models.save(replace(model, network=Own((4, 8))), tmp_path)
+    assert models.load(tmp_path, (Config(Own()),)).network == Own((4, 8))
 
 
 def test_storage_keeps_everything(model, tmp_path):

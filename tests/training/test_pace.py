@@ -22,3 +22,7 @@ def test_a_timed_run_ends_on_time_on_a_simulated_clock(step, turn, budget):
 def test_a_budget_already_spent_still_takes_one_step():
     pace = Pace(60, seconds=1)
     assert pace.total(0, 5) == 1 == pace.total(1, 9)
+
+
+def test_a_resumed_timed_run_keeps_its_place_in_the_schedule():
+    assert Pace(60, seconds=900, guess=3000).total(2900, 880) == 3000

@@ -85,6 +85,23 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tmp_path):
     assert saved.step >= 1 and np.isfinite(saved.tally.loss) and not (tmp_path / "model").exists()
 
 
+def test_a_signal_in_the_last_step_stops_the_run_and_a_finished_run_frees_its_pool(tmp_path, monkeypatch):
+    problem, advance, close = (
+        support.problem("per_class", "sampler.batch=1", "network.widths=2,"),
+        Trainer.advance,
+        Trainer.close,
+    )
+    closed = []
+    monkeypatch.setattr(
+        Trainer, "advance", lambda *arguments: (advance(*arguments), signal.raise_signal(signal.SIGTERM))
+    )
+    monkeypatch.setattr(Trainer, "close", lambda trainer: (close(trainer), closed.append(trainer.pool)))
+    with pytest.raises(signals.Stopped):
+        run_here(problem, 1, tmp_path)
+    run_here(problem, 1, tmp_path)
+    assert closed[0].resident.scans.image.is_deleted() and (tmp_path / "model").exists()
+
+
 def test_a_run_folder_has_one_owner(tmp_path):
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="in use by another process"):
         run_here(support.problem(), 1, tmp_path)
