@@ -11,6 +11,11 @@ from jaxseg.errors import UserError
 
 Number = TypeVar("Number", int, float)
 
+TUNED_ALLOCATOR = ":".join(
+    f"glibc.malloc.{setting}" for setting in ("hugetlb=1", "arena_max=1", "mmap_max=0", "trim_threshold=0xffffffffff")
+)
+"""Huge pages, in one heap that keeps what is freed."""
+
 
 def positive(kind: type[Number]) -> Callable[[str], Number]:
     def number(text: str) -> Number:
@@ -38,22 +43,22 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
-def _restart_with_huge_pages() -> None:
-    """XLA maps its CPU workspace anew for each call, and faulting it in by 4 KB pages costs a quarter of the time.
+def _restart_with_tuned_allocator() -> None:
+    """XLA allocates its CPU workspace anew for each call, and by default glibc has the kernel supply it afresh.
 
-    glibc reads its request for huge pages only as a process starts. A process that is not this command alone,
-    such as a notebook's, is left as it is.
+    glibc reads these settings only as a process starts. A process that is not this command alone, such as a
+    notebook's, is left as it is.
     """
     arguments = sys.argv[1:]
     alone = arguments and sys.orig_argv[-len(arguments) :] == arguments
     if alone and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        tuned = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        tuned = os.environ | {"GLIBC_TUNABLES": TUNED_ALLOCATOR}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
 
 
 def run(main: Callable[[], int]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
-    _restart_with_huge_pages()
+    _restart_with_tuned_allocator()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -99,7 +99,7 @@ def find(name: str | Path) -> Path:
 
 
 def fingerprint(name: str | Path) -> str | None:
-    """Of a user's config file, whose functions can change in ways that its values do not show. Comments do not count."""
+    """Of a user's config file, whose functions can change while its values do not. Comments do not count."""
     path = find(name)
     return None if path.parent == SHIPPED else f"{zlib.crc32(ast.unparse(ast.parse(path.read_bytes())).encode()):08x}"
 

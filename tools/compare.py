@@ -17,14 +17,8 @@ from jaxseg.errors import require
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = ("step", "pass", "epoch")
-_ALLOCATORS = {
-    "": {"GLIBC_TUNABLES": ""},
-    # Few users know of these, but they nearly double PyTorch's speed on a CPU.
-    ", tuned allocator": {
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0"
-        ":glibc.malloc.trim_threshold=0xffffffffff"
-    },
-}
+# Few PyTorch users know of the allocator settings that jaxseg's commands apply, but they help it just as much.
+_ALLOCATORS = {"": {"GLIBC_TUNABLES": ""}, ", tuned allocator": {"GLIBC_TUNABLES": cli.TUNED_ALLOCATOR}}
 Timings = dict[str, dict[str, float]]
 """Seconds by contender and job."""
 

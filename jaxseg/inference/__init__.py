@@ -1,1 +1,1 @@
-"""The one path from a scan to class probabilities, used for error maps, validation and `predict`."""
+"""The one path from a scan to its classes, used for error maps, validation and `predict`."""

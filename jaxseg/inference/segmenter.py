@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxseg.errors import require
 from jaxseg.inference import volume, window
 from jaxseg.inference.cascade import lesion_box
 from jaxseg.inference.model import Model
-from jaxseg.ops import likeliest
+from jaxseg.ops import likeliest, softmax
 from jaxseg.parallel import Team
 
 _SPACING_TOLERANCE = 0.05
@@ -37,14 +36,17 @@ class Segmentation:
     probabilities: Float[np.ndarray, "x y z class"] | None
 
 
-@partial(jax.jit, donate_argnums=0)
-def masked(probabilities: Float[Array, "scan class x y z"], mask: Array) -> Array:
+@jax.jit
+@jax.vmap
+def _probabilities(logits: Float[Array, "class x y z"], mask: Array) -> Array:
     """Exactly background outside the mask."""
-    background = jnp.arange(probabilities.shape[1])[:, None, None, None] == 0
-    return jnp.where(mask[:, None], probabilities, background)
+    return jnp.where(mask, softmax(logits), jnp.arange(len(logits))[:, None, None, None] == 0)
 
 
-_likeliest = jax.jit(jax.vmap(likeliest))
+@jax.jit
+@jax.vmap
+def labels_of(scores: Float[Array, "class x y z"], mask: Array) -> UInt8[Array, "x y z"]:
+    return jnp.where(mask, likeliest(scores), 0)
 
 
 @dataclass(frozen=True)
@@ -100,26 +102,28 @@ class Segmenter:
         empty = [None] * (len(team) - len(scans))
         images = window.stack([*(scan.image for scan in scans), *empty], shape, scans[0].image)
         brains = window.stack([*(scan.brain for scan in scans), *empty], shape, scans[0].brain)
-        total = self._probabilities(self.models[0], team, images, brains)
-        for model in self.models[1:]:
-            total += self._probabilities(model, team, images, brains)
-        labels = np.asarray(_likeliest(total))
+        scores, mask = self._scores(self.models, team, images, brains, self.keep_probabilities)
+        labels = np.asarray(labels_of(scores, mask))
         for index, scan in enumerate(scans):
             box = window.box(scan.brain.shape, shape)
-            kept = (
-                np.moveaxis(np.asarray(total)[index], 0, -1)[box] / len(self.models)
-                if self.keep_probabilities
-                else None
-            )
+            kept = np.moveaxis(np.asarray(scores)[index], 0, -1)[box] if self.keep_probabilities else None
             yield scan, Segmentation(labels[index][box], kept)
 
-    def _probabilities(self, model: Model, team: Team, images: np.ndarray, masks: np.ndarray) -> Array:
-        forward = volume.mapped(model.network, model.classes, self.form, model.precision, team)
-        located = model.locator and self._probabilities(model.locator.model, team, images, masks)
-        probabilities = forward(model.variables, images)
-        if self.mirror:
-            probabilities = (probabilities + jnp.flip(forward(model.variables, images[:, ::-1]), 2)) / 2
-        if model.locator:
-            found = np.asarray(_likeliest(located)) > 0
-            masks = masks & np.stack([lesion_box(one, model.locator.min_voxels, model.locator.margin) for one in found])
-        return masked(probabilities, masks)
+    def _scores(
+        self, models: Sequence[Model], team: Team, images: np.ndarray, brains: np.ndarray, normalised: bool = False
+    ) -> tuple[Array, np.ndarray]:
+        """Mean probabilities and where they count; or a lone model's logits, which rank the classes alike."""
+        total: Any = None
+        for model in models:
+            forward = volume.mapped(model.network, model.classes, self.form, model.precision, team)
+            logits, mask = forward(model.variables, images), brains
+            if locator := model.locator:
+                found = np.asarray(labels_of(*self._scores([locator.model], team, images, brains))) > 0
+                mask = brains & np.stack([lesion_box(one, locator.min_voxels, locator.margin) for one in found])
+            if len(models) == 1 and not (normalised or self.mirror):
+                return logits, mask
+            share = _probabilities(logits, mask)
+            if self.mirror:
+                share = (share + _probabilities(jnp.flip(forward(model.variables, images[:, ::-1]), 2), mask)) / 2
+            total = share if total is None else total + share
+        return total / len(models), brains

@@ -1,4 +1,4 @@
-"""Class probabilities for whole volumes: in one pass or, past the network's limit, in blended tiles."""
+"""Logits for whole volumes: in one pass or, past the network's limit, in blended tiles."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxseg.models import Mode, Network
-from jaxseg.ops import choose_form, softmax
+from jaxseg.ops import choose_form
 from jaxseg.parallel import Team
 
 _BLEND = 8
@@ -51,12 +51,12 @@ def _weights(side: int, length: int, starts: np.ndarray, margin: int) -> np.ndar
     return np.stack([row[start : start + length] for row, start in zip(weights, starts, strict=True)], dtype=np.float32)
 
 
-def probabilities(
+def logits(
     network: Network, classes: int, mode: Mode, variables: Any, image: Float[Array, "x y z channel"]
 ) -> Float[Array, "class x y z"]:
     def one_pass(image: Array) -> Array:
-        logits: Any = network.apply(variables, image[None], classes, mode)
-        return softmax(jnp.moveaxis(logits, -1, 0)[:, 0].astype(jnp.float32))
+        scores: Any = network.apply(variables, image[None], classes, mode)
+        return jnp.moveaxis(scores, -1, 0)[:, 0]
 
     shape = image.shape[:3]
     covers = _tiling(shape, network)
@@ -78,6 +78,6 @@ def probabilities(
 
 @functools.cache
 def mapped(network: Network, classes: int, form: str, precision: str, team: Team) -> Callable[[Any, Any], Array]:
-    """`probabilities` compiled for one scan on each device: `(variables, images) -> [device, class, x, y, z]`."""
+    """`logits` compiled for one scan on each device: `(variables, images) -> [device, class, x, y, z]`."""
     mode = Mode(choose_form(form, team.platform), jnp.dtype(precision))
-    return team.pmap(functools.partial(probabilities, network, classes, mode), (None, 0))
+    return team.pmap(functools.partial(logits, network, classes, mode), (None, 0))

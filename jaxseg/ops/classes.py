@@ -26,7 +26,7 @@ def _shifted(logits: Scores) -> Array:
 
 
 def softmax(logits: Scores) -> Scores:
-    odds = jnp.exp(_shifted(logits))
+    odds = jnp.exp(_shifted(logits.astype(jnp.float32)))
     return odds / _total(odds)
 
 

@@ -2,7 +2,8 @@
 
 Features are channels first, so each channel is one long row of voxels and a tap is an offset into it. For a run,
 the taps along x and y are gathered into the contraction; the taps along z go into the product's rows, which are
-then shifted and added. The backward pass gathers the cotangent once and uses it for both gradients.
+then shifted and added. Narrow layers do a run in two planes at once, from four gathered planes rather than six.
+The backward pass gathers the cotangent once and uses it for both gradients.
 
 Three habits of XLA's CPU backend shape the code. It widens a whole bfloat16 buffer to float32 to slice or update
 it, so buffers hold bit patterns. It does not vectorise `pad`, so borders come from updating zeros in place. And it
@@ -62,15 +63,44 @@ class _Runs:
     taps: tuple[tuple[int, ...], ...]
     """Offsets along x, y and z, ascending."""
     dtype: Any
+    fold: int
+    """The planes that a run is done in at once."""
 
     @property
     def length(self) -> int:
-        rows, z = math.prod(self.shape[:3]), self.shape[3]
-        return z * math.ceil(rows / math.ceil(rows * z / RUN))
+        n, x, y, z = self.shape
+        if self.fold > 1:
+            return z * max(
+                rows for rows in range(1, y + 1) if y % rows == 0 and self.fold * rows * z <= max(RUN, 2 * z)
+            )
+        return z * math.ceil(n * x * y / math.ceil(n * x * y * z / RUN))
 
     @property
     def count(self) -> int:
-        return math.ceil(math.prod(self.shape) / self.length)
+        return math.ceil(math.prod(self.shape) / (self.fold * self.length))
+
+    @property
+    def span(self) -> int:
+        """The voxels that the runs cover, of which the last few may be beyond the batch."""
+        return self.count * self.fold * self.length
+
+    @property
+    def _stride(self) -> int:
+        """From a voxel of a run to its partner in the next plane; without folding, from one run to the next."""
+        return math.prod(self.shape[2:]) if self.fold > 1 else self.length
+
+    @property
+    def _x_taps(self) -> tuple[int, ...]:
+        return (*self.taps[0], *(self.taps[0][-1] + extra for extra in range(1, self.fold)))
+
+    def _place(self, index: Array) -> tuple[Array, Array]:
+        """Which group of planes a run is in, and where in the first of them it starts."""
+        within = self._stride // self.length
+        return lax.div(index, within), lax.rem(index, within) * self.length
+
+    def _start(self, index: Array) -> Array:
+        group, offset = self._place(index)
+        return group * (self.fold * self._stride) + offset
 
     @property
     def margin(self) -> int:
@@ -85,29 +115,33 @@ class _Runs:
         """One row of bit patterns a channel, with room for every tap of every run."""
         _, _, y, z = self.shape
         planes = [lax.collapse(_input_bits(part), 1, 3) for part in parts]
-        count = math.ceil(self.count * self.length / (y * z)) + 2 * self.margin
+        count = math.ceil(self.span / (y * z)) + 2 * self.margin
         buffer = _blank((sum(map(len, parts)), count, y, z), planes[0].dtype)
         # Written as planes, since whatever computes a part is fused in here and would not vectorise over flat rows.
         for index, part in enumerate(planes):
             buffer = _write(buffer, part, (sum(map(len, parts[:index])), self.margin, 0, 0))
         return lax.collapse(buffer, 1)
 
+    def blank_rows(self, channels: int, dtype: Any) -> Array:
+        return jnp.zeros((channels, self.span // (self.fold * self._stride), self.fold, self._stride), dtype)
+
     def unstore(self, rows: Array) -> Array:
+        rows = lax.collapse(rows, 1)
         return lax.bitcast_convert_type(rows[:, : math.prod(self.shape)], self.dtype).reshape(-1, *self.shape)
 
     def edges(self) -> Array:
         """For each voxel, a bit for each x tap and each y tap that falls outside its volume."""
-        (_, x, y, z), (along_x, along_y, _) = self.shape, self.taps
+        (_, x, y, z), along_x, along_y = self.shape, self._x_taps, self.taps[1]
 
         def outside(side: int, taps: tuple[int, ...]) -> Any:
             return sum(~np.isin(np.arange(side) + tap, range(side)) << bit for bit, tap in enumerate(taps))
 
         plane = (outside(x, along_x)[:, None] | outside(y, along_y) << len(along_x)).astype(np.uint16)
-        rows = np.resize(plane, self.count * self.length // z)
+        rows = np.resize(plane, self.span // z)
         return lax.optimization_barrier(jnp.asarray(rows)).repeat(z)
 
     def _take(self, buffer: Array, index: Array, offsets: np.ndarray, inside: Any) -> Array:
-        starts = self.margin * math.prod(self.shape[2:]) + index * self.length + offsets
+        starts = self.margin * math.prod(self.shape[2:]) + self._start(index) + offsets
         taken = jax.vmap(lambda start: self._read(buffer, start))(starts)
         return lax.bitcast_convert_type(jnp.where(inside[:, None], taken, 0), self.dtype).reshape(-1, self.length)
 
@@ -116,32 +150,36 @@ class _Runs:
 
     def gather_xy(self, buffer: Array, edges: Array, index: Array) -> Array:
         """`[x tap × y tap × channel, voxel]`."""
-        (_, _, y, z), (along_x, along_y, _) = self.shape, self.taps
+        (_, _, y, z), along_x, along_y = self.shape, self._x_taps, self.taps[1]
         bits = np.array([1 << i | 1 << len(along_x) + j for i, j in np.ndindex(len(along_x), len(along_y))], np.uint16)
-        inside = self._read(edges, index * self.length) & bits[:, None] == 0
+        inside = self._read(edges, self._start(index)) & bits[:, None] == 0
         return self._take(buffer, index, np.add.outer(np.array(along_x) * y * z, np.array(along_y) * z).ravel(), inside)
 
     def gather_z(self, buffer: Array, index: Array) -> Array:
-        """`[z tap × channel, voxel]`."""
-        return self._take(buffer, index, np.array(self.taps[2]), np.stack([self._inside_z(t) for t in self.taps[2]]))
+        """`[z tap × plane × channel, voxel]`."""
+        offsets = np.add.outer(self.taps[2], np.arange(self.fold) * self._stride).ravel()
+        return self._take(buffer, index, offsets, np.repeat([self._inside_z(t) for t in self.taps[2]], self.fold, 0))
 
     def _inside_z(self, tap: int) -> np.ndarray:
         at = np.arange(self.length) % self.shape[3] + tap
         return (at >= 0) & (at < self.shape[3])
 
     def matrix(self, kernel: Kernel) -> Array:
-        """`[z tap × out, x tap × y tap × in]`. The z taps descend, so that `convolve` never reads past either end."""
-        return lax.collapse(lax.collapse(kernel[:, :, ::-1].transpose(2, 4, 0, 1, 3), 2), 0, 2).astype(self.dtype)
+        """`[z tap × out × plane, x tap × y tap × in]`; z descends, so that `convolve` never reads past either end."""
+        shifts = ([(plane, self.fold - 1 - plane)] + [(0, 0)] * 4 for plane in range(self.fold))
+        banded = jnp.stack([jnp.pad(kernel[:, :, ::-1], shift) for shift in shifts]).transpose(3, 5, 0, 1, 2, 4)
+        return lax.collapse(lax.collapse(banded, 3), 0, 3).astype(self.dtype)
 
     def convolve(self, matrix: Array, columns: Array, rows: Array, index: Array) -> Array:
         """Multiply, shift each z tap's share of the product into place, and write their sum into `rows`."""
         product = jnp.matmul(matrix, columns, preferred_element_type=jnp.float32).ravel()
-        size, total = len(rows) * self.length, jnp.float32(0)
+        size, total = len(rows) * self.fold * self.length, jnp.float32(0)
         for place, tap in enumerate(self.taps[2][::-1]):
             if abs(tap) < self.shape[3]:
-                share = product[place * size + tap :][:size].reshape(-1, self.length)
+                share = product[place * size + tap :][:size].reshape(-1, 1, self.fold, self.length)
                 total += jnp.where(self._inside_z(tap), share, 0) if tap else share
-        return _write(rows, _rounded_bits(total, self.dtype), (0, index * self.length))
+        group, offset = self._place(index)
+        return _write(rows, _rounded_bits(total, self.dtype), (0, group, 0, offset))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -151,7 +189,7 @@ def _forward(runs: _Runs, parts: Sequence[Array], kernel: Kernel) -> tuple[Array
     def convolve(index: Array, rows: Array) -> Array:
         return runs.convolve(matrix, runs.gather_xy(buffer, edges, index), rows, index)
 
-    rows = jnp.zeros((kernel.shape[-1], runs.count * runs.length), buffer.dtype)
+    rows = runs.blank_rows(kernel.shape[-1], buffer.dtype)
     return runs.unstore(lax.fori_loop(0, runs.count, convolve, rows)), buffer
 
 
@@ -168,9 +206,11 @@ def _backward(runs: _Runs, buffer: Array, kernel: Kernel, cotangent: Array) -> t
         taps += jnp.einsum("av,bv->ab", columns, shifted, preferred_element_type=jnp.float32)
         return back.convolve(matrix, columns, rows, index), taps
 
-    start = jnp.zeros((inputs, runs.count * runs.length), buffer.dtype), jnp.zeros((x * y * outputs, z * inputs))
-    rows, taps = lax.fori_loop(0, runs.count, differentiate, start)
-    return runs.unstore(rows), taps.reshape(x, y, outputs, z, inputs)[::-1, ::-1].transpose(0, 1, 3, 4, 2)
+    taps = jnp.zeros(((x + runs.fold - 1) * y * outputs, z * runs.fold * inputs))
+    rows, taps = lax.fori_loop(0, runs.count, differentiate, (runs.blank_rows(inputs, buffer.dtype), taps))
+    taps = taps.reshape(-1, y, outputs, z, runs.fold, inputs)
+    taps = reduce(jnp.add, (taps[plane : plane + x, :, :, :, plane] for plane in range(runs.fold)))
+    return runs.unstore(rows), taps[::-1, ::-1].transpose(0, 1, 3, 4, 2)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -244,7 +284,9 @@ class Sliced(Form):
         taps = tuple(tuple(dilation * tap - before for tap in range(side)) for side, (before, _) in sides)
         growth = tuple(sum(both) - dilation * (side - 1) for side, both in sides)
         parts = [_grow(part, growth) if any(growth) else part for part in parts]
-        return _correlate(_Runs(parts[0].shape[1:], taps, parts[0].dtype), tuple(map(len, parts)), parts, kernel)
+        _, x, y, z = shape = parts[0].shape[1:]
+        narrow = min(kernel.shape[3:]) <= _NARROW and taps[0] == (-1, 0, 1) and x % 2 == 0 and 4 * y * z >= RUN
+        return _correlate(_Runs(shape, taps, parts[0].dtype, 2 if narrow else 1), tuple(map(len, parts)), parts, kernel)
 
     def interleave(self, phases: Array) -> Array:
         return _interleave(phases)

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from jaxseg.data.task import Subject
 from jaxseg.inference import window
+from jaxseg.ops import softmax
 from jaxseg.parallel import Team
 from jaxseg.sampling import Sampler, Volume
 from jaxseg.sampling.resident import Resident, Scans
@@ -83,14 +84,15 @@ class Pool:
 
         return Scans(*map(stack, Scans._fields))
 
-    def _survey_row(self, survey: Any, scans: Scans, row: Array, probabilities: Array | None, plane: Array) -> Any:
+    def _survey_row(self, survey: Any, scans: Scans, row: Array, logits: Array | None, plane: Array) -> Any:
+        probabilities = None if logits is None else softmax(logits)
         volume = Volume.of(jax.tree.map(lambda array: array[row], scans), self._classes, probabilities)
         return _put(survey, row, self._sampler.survey(volume)), jnp.where(volume.brain, volume.error, 0)[:, :, plane]
 
     def begin_epoch(
         self, epoch: int, predict: Callable[[Array], Array] | None = None, stopping: Callable[[], bool] = lambda: False
     ) -> dict[str, np.ndarray] | None:
-        """Bring in the epoch's subjects and survey them, all anew if given `predict` for error maps.
+        """Bring in the epoch's subjects and survey them, all anew if given `predict`, which gives logits.
 
         Returns one slice of the first subject's error map, if any were made. Once `stopping`, it leaves the rest.
         """
@@ -108,10 +110,10 @@ class Pool:
                 scans = self._put(scans, np.int32(row), ready.result() if ready else self._read(wanted))
             elif not predict:
                 continue
-            probabilities = predict(self._image(scans.image, np.int32(row))) if predict else None
-            survey, error = self._survey(survey, scans, np.int32(row), probabilities, plane)
+            logits = predict(self._image(scans.image, np.int32(row))) if predict else None
+            survey, error = self._survey(survey, scans, np.int32(row), logits, plane)
             self.resident, self._held[row] = Resident(scans, survey), wanted
-            # Staying one row ahead keeps the devices busy without queueing a volume of probabilities for every row.
+            # Staying one row ahead keeps the devices busy without queueing a volume of logits for every row.
             jax.block_until_ready(errors[-1:])
             errors.append(error)
         jax.block_until_ready(self.resident)

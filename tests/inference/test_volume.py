@@ -12,10 +12,10 @@ from jaxseg.ops import likeliest
 def both_ways(network, shape, limit, monkeypatch):
     image, mode = np.random.default_rng(0).normal(size=(*shape, 2)).astype(np.float32), Mode(dtype=jnp.float32)
     variables = jax.jit(lambda: network.init(jax.random.key(0), image[None, :8, :8, :8], 3, mode))()
-    whole = jax.jit(lambda image: volume.probabilities(network, 3, mode, variables, image))(image)
+    whole = jax.jit(lambda image: volume.logits(network, 3, mode, variables, image))(image)
     monkeypatch.setattr(type(network), "max_voxels", limit)
     assert sum(len(starts) > 1 for _, starts in volume._tiling(shape, network)) == 2
-    return whole, jax.jit(lambda image: volume.probabilities(network, 3, mode, variables, image))(image)
+    return whole, jax.jit(lambda image: volume.logits(network, 3, mode, variables, image))(image)
 
 
 @pytest.mark.parametrize(
@@ -23,13 +23,12 @@ def both_ways(network, shape, limit, monkeypatch):
 )
 def test_tiles_equal_one_pass(network, monkeypatch):
     whole, tiled = both_ways(network, (110, 8, 76), 48 * 48 * 8, monkeypatch)
-    np.testing.assert_allclose(tiled, whole, atol=1e-5)
+    np.testing.assert_allclose(tiled, whole, atol=1e-5 * np.abs(whole).max())
 
 
-def test_blended_tiles_are_probabilities_close_to_one_pass(monkeypatch):
+def test_blended_tiles_are_close_to_one_pass(monkeypatch):
     whole, tiled = both_ways(VNet((2, 2, 2)), (128, 8, 120), 96 * 96 * 8, monkeypatch)
-    np.testing.assert_allclose(tiled.sum(0), 1, atol=1e-5)
-    assert np.abs(tiled - whole).mean() < 1e-3
+    assert np.abs(tiled - whole).mean() < 1e-3 * np.abs(whole).mean()
 
 
 def test_likeliest_is_argmax_ties_included():

@@ -32,6 +32,7 @@ def two_parts(form, x, kernel):
 OPS = {
     "conv": ((2, 5, 6, 8, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
     "conv over several ragged runs": ((3, 17, 23, 15, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
+    "conv two planes at a time": ((2, 4, 90, 50, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
     "conv of one voxel": ((2, 1, 1, 1, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
     "conv of two parts": ((1, 4, 5, 12, 5), 3, two_parts, lax_conv),
     "pointwise": ((2, 3, 4, 8, 3), 1, lambda f, x, w: f.conv([x], w), lax_conv),

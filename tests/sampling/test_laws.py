@@ -34,7 +34,9 @@ def pool_of(sampler, devices, probabilities=None, labels=LABEL):
     pool = Pool(subjects, sampler, team(devices), shape=SHAPE, slots=3, classes=4, seed=0)
 
     def predict(images):
-        return probabilities[(np.maximum(np.asarray(images)[:, 0, 0, 0, 0], 1).astype(int) - 1) // LABEL[0].size]
+        return np.log(probabilities + 1e-30)[
+            (np.maximum(np.asarray(images)[:, 0, 0, 0, 0], 1).astype(int) - 1) // LABEL[0].size
+        ]
 
     pool.begin_epoch(0, None if probabilities is None else predict)
     return pool
