@@ -11,10 +11,7 @@ from jaxseg.errors import UserError
 
 Number = TypeVar("Number", int, float)
 
-TUNED_ALLOCATOR = ":".join(
-    f"glibc.malloc.{setting}" for setting in ("hugetlb=1", "arena_max=1", "mmap_max=0", "trim_threshold=0xffffffffff")
-)
-"""Huge pages, in one heap that keeps what is freed."""
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 def positive(kind: type[Number]) -> Callable[[str], Number]:
@@ -43,22 +40,22 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
-def _restart_with_tuned_allocator() -> None:
-    """XLA allocates its CPU workspace anew for each call, and by default glibc has the kernel supply it afresh.
+def _restart_with_huge_pages() -> None:
+    """XLA maps its CPU workspace anew for each call, which is slow in pages of 4 KB.
 
-    glibc reads these settings only as a process starts. A process that is not this command alone, such as a
+    glibc reads its request for huge ones only as a process starts. A process that is not this command alone, such as a
     notebook's, is left as it is.
     """
     arguments = sys.argv[1:]
     alone = arguments and sys.orig_argv[-len(arguments) :] == arguments
     if alone and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        tuned = os.environ | {"GLIBC_TUNABLES": TUNED_ALLOCATOR}
+        tuned = os.environ | {"GLIBC_TUNABLES": HUGE_PAGES}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
 
 
 def run(main: Callable[[], int]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
-    _restart_with_tuned_allocator()
+    _restart_with_huge_pages()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

@@ -17,8 +17,9 @@ from jaxseg.errors import require
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = ("step", "pass", "epoch")
-# Few PyTorch users know of the allocator settings that jaxseg's commands apply, but they help it just as much.
-_ALLOCATORS = {"": {"GLIBC_TUNABLES": ""}, ", tuned allocator": {"GLIBC_TUNABLES": cli.TUNED_ALLOCATOR}}
+# Few users know to have glibc keep freed memory, but on a CPU it makes PyTorch much faster.
+_KEEP_MEMORY = "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff"
+_ALLOCATORS = {"": {"GLIBC_TUNABLES": ""}, ", tuned allocator": {"GLIBC_TUNABLES": f"{cli.HUGE_PAGES}:{_KEEP_MEMORY}"}}
 Timings = dict[str, dict[str, float]]
 """Seconds by contender and job."""
 
