@@ -115,8 +115,9 @@ def test_basass_falls_back_to_the_proposal_when_nothing_is_acceptable():
 
 
 def test_basass_class_shares_of_the_worked_example():
-    errors = np.array([0, 0.5, 0.2, 1], np.float32).reshape(4, 1, 1, 1)
-    shares = np.bincount(LABEL[draws(BaseASS(), probabilities=ONE_HOT * (1 - errors))].ravel()) / 20_000
+    errors = np.array([0, 0.5, 0.2, 1], np.float32)[LABEL % 4][:, None]
+    guesses = np.where(ONE_HOT, 1 - errors, errors / 3)
+    shares = np.bincount(LABEL[draws(BaseASS(), probabilities=guesses)].ravel()) / 20_000
     np.testing.assert_allclose(shares, [0.0058, 0.2948, 0.1214, 0.5780], atol=0.008)
 
 
