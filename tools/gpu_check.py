@@ -26,7 +26,7 @@ from tools import compare
 LIMIT_SECONDS = 8 * 60
 LEAST_DICE = 0.8
 _REHEARSAL = ["--volume", "32", "32", "32", "--repeats", "1"]
-_REHEARSAL += ["--set", "sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=30"]
+_REHEARSAL += ["--set", "sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=30", "network.widths=8,8"]
 # After the default form, and as long as there is time. Each is a form and flags for XLA.
 _ALTERNATIVES = (("direct", ""), ("plain", ""), ("folded", "--xla_gpu_force_conv_nhwc"))
 
@@ -76,7 +76,9 @@ def time_form(args: argparse.Namespace, form: str, flags: str, jobs: tuple[str, 
 def main() -> int:
     deadline = time.monotonic() + LIMIT_SECONDS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, so that a CPU can run every line")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="tiny sizes, so that a CPU can run every line; times mean nothing"
+    )
     own, rest = parser.parse_known_args()
     sizes = [*_REHEARSAL, "optimizer.rate=0.005"] if own.rehearse else []
     args = compare.options().parse_args(["--devices", "1", *sizes, *rest])
