@@ -44,9 +44,14 @@ def _write(x: Array, update: Array, start: Sequence[Any]) -> Array:
     return lax.dynamic_update_slice(x, update, start, allow_negative_indices=False)
 
 
-def _blank(shape: Sequence[int], dtype: Any) -> Array:
+def _blank(shape: Sequence[int], zero: Array) -> Array:
     # The barrier stops XLA from turning the updates that follow into a pad.
-    return lax.optimization_barrier(jnp.zeros(shape, dtype))
+    return lax.optimization_barrier(jnp.broadcast_to(zero, shape))
+
+
+def _own_zero(weight: Array, dtype: Any) -> Array:
+    """A zero that XLA cannot know for one, or it would keep one blank of each shape alive and copy it for each use."""
+    return jnp.isnan(weight).astype(f"uint{8 * dtype.itemsize}")
 
 
 def _input_bits(x: Array) -> Array:
@@ -111,19 +116,19 @@ class _Runs:
     def reversed(self) -> "_Runs":
         return replace(self, taps=tuple(tuple(-tap for tap in taps[::-1]) for taps in self.taps))
 
-    def store(self, parts: Sequence[Array]) -> Array:
+    def store(self, parts: Sequence[Array], zero: Array) -> Array:
         """One row of bit patterns a channel, with room for every tap of every run."""
         _, _, y, z = self.shape
         planes = [lax.collapse(_input_bits(part), 1, 3) for part in parts]
         count = math.ceil(self.span / (y * z)) + 2 * self.margin
-        buffer = _blank((sum(map(len, parts)), count, y, z), planes[0].dtype)
+        buffer = _blank((sum(map(len, parts)), count, y, z), zero)
         # Written as planes, since whatever computes a part is fused in here and would not vectorise over flat rows.
         for index, part in enumerate(planes):
             buffer = _write(buffer, part, (sum(map(len, parts[:index])), self.margin, 0, 0))
         return lax.collapse(buffer, 1)
 
-    def blank_rows(self, channels: int, dtype: Any) -> Array:
-        return jnp.zeros((channels, self.span // (self.fold * self._stride), self.fold, self._stride), dtype)
+    def blank_rows(self, channels: int, zero: Array) -> Array:
+        return jnp.broadcast_to(zero, (channels, self.span // (self.fold * self._stride), self.fold, self._stride))
 
     def unstore(self, rows: Array) -> Array:
         rows = lax.collapse(rows, 1)
@@ -184,21 +189,22 @@ class _Runs:
 
 @partial(jax.jit, static_argnums=0)
 def _forward(runs: _Runs, parts: Sequence[Array], kernel: Kernel) -> tuple[Array, Array]:
-    buffer, matrix, edges = runs.store(parts), runs.matrix(kernel), runs.edges()
+    zero = _own_zero(kernel[0, 0, 0, 0, 0], runs.dtype)
+    buffer, matrix, edges = runs.store(parts, zero), runs.matrix(kernel), runs.edges()
 
     def convolve(index: Array, rows: Array) -> Array:
         return runs.convolve(matrix, runs.gather_xy(buffer, edges, index), rows, index)
 
-    rows = runs.blank_rows(kernel.shape[-1], buffer.dtype)
+    rows = runs.blank_rows(kernel.shape[-1], zero)
     return runs.unstore(lax.fori_loop(0, runs.count, convolve, rows)), buffer
 
 
 @partial(jax.jit, static_argnums=0)
 def _backward(runs: _Runs, buffer: Array, kernel: Kernel, cotangent: Array) -> tuple[Array, Kernel]:
     back = runs.reversed()
-    edges = back.edges()
+    edges, zero = back.edges(), _own_zero(kernel[-1, -1, -1, -1, -1], runs.dtype)
     x, y, z, inputs, outputs = kernel.shape
-    stored, matrix = back.store([cotangent]), back.matrix(kernel[::-1, ::-1, ::-1].swapaxes(3, 4))
+    stored, matrix = back.store([cotangent], zero), back.matrix(kernel[::-1, ::-1, ::-1].swapaxes(3, 4))
 
     def differentiate(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         rows, taps = carry
@@ -207,7 +213,7 @@ def _backward(runs: _Runs, buffer: Array, kernel: Kernel, cotangent: Array) -> t
         return back.convolve(matrix, columns, rows, index), taps
 
     taps = jnp.zeros(((x + runs.fold - 1) * y * outputs, z * runs.fold * inputs))
-    rows, taps = lax.fori_loop(0, runs.count, differentiate, (runs.blank_rows(inputs, buffer.dtype), taps))
+    rows, taps = lax.fori_loop(0, runs.count, differentiate, (runs.blank_rows(inputs, zero), taps))
     taps = taps.reshape(-1, y, outputs, z, runs.fold, inputs)
     taps = reduce(jnp.add, (taps[plane : plane + x, :, :, :, plane] for plane in range(runs.fold)))
     return runs.unstore(rows), taps[::-1, ::-1].transpose(0, 1, 3, 4, 2)
@@ -241,7 +247,7 @@ _correlate.defvjp(_correlate_forward, _correlate_backward)
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _grow(x: Array, growth: tuple[int, ...]) -> Array:
     bits = _input_bits(x)
-    bits = _write(_blank((*x.shape[:2], *np.add(x.shape[2:], growth)), bits.dtype), bits, [0] * 5)
+    bits = _write(_blank((*x.shape[:2], *np.add(x.shape[2:], growth)), jnp.zeros((), bits.dtype)), bits, [0] * 5)
     return lax.bitcast_convert_type(bits, x.dtype)
 
 
