@@ -1,9 +1,8 @@
 """`jaxseg NAME ...` runs the same code as `python -m jaxseg.NAME ...`."""
 
 import argparse
-import importlib
 
-from jaxseg import cli
+from jaxseg.commands import cli
 
 COMMANDS = {
     "train": "train a model on a folder of scans",
@@ -26,7 +25,7 @@ def main() -> None:
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see jaxseg COMMAND --help")
     args = parser.parse_args()
-    cli.run(lambda: importlib.import_module(f"jaxseg.{args.command}").main(args.arguments))
+    cli.command(args.command, args.arguments)
 
 
 if __name__ == "__main__":

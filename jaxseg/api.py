@@ -10,19 +10,19 @@ import nibabel
 import numpy as np
 
 from jaxseg import config as configs
-from jaxseg import runtime
 from jaxseg.config import Config
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import channel_name
 from jaxseg.data.task import Coding
+from jaxseg.devices import runtime, signals
+from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError, require
-from jaxseg.inference import model as models
 from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.metrics.cohorts import COHORTS
 from jaxseg.metrics.pairs import score_files
-from jaxseg.parallel import Team
-from jaxseg.training import experiment, launch, signals
-from jaxseg.training.sources import Sources
+from jaxseg.planning.request import Request
+from jaxseg.storage import models
+from jaxseg.training import run
 
 __all__ = ["Predictor", "Run", "UserError", "load", "score", "train"]
 
@@ -56,14 +56,14 @@ class Predictor:
         """Labels in `coding`, from intensities as scanned. Arrays need the `affine` that places them."""
         scan, found = self._find(channels, affine, mirror=mirror, raw=raw)
         values = codings.encode(restore.labels_on_grid(found.labels, scan), self.coding)
-        return values if affine is not None else nifti.image_of(values, scan.frame.grid.affine, self.coding)
+        return values if affine is not None else nifti.image_of(values, scan.frame.header, self.coding)
 
     def probabilities(self, channels: Channels, *, affine: np.ndarray | None = None, mirror: bool = False) -> Any:
         """`[x, y, z, class]`, in the order of `coding.classes`."""
         scan, found = self._find(channels, affine, mirror=mirror, raw=True, keep_probabilities=True)
         assert found.probabilities is not None
         values = restore.probabilities_on_grid(found.probabilities, scan)
-        return values if affine is not None else nifti.image_of(values, scan.frame.grid.affine)
+        return values if affine is not None else nifti.image_of(values, scan.frame.header)
 
     def _find(self, channels: Channels, affine: Any, **options: Any) -> tuple[prepare.Scan, Segmentation]:
         if isinstance(channels, np.ndarray):
@@ -111,24 +111,24 @@ def train(
     settings: Sequence[str] = (),
 ) -> Run:
     """As `jaxseg train`, whose `--from` is `start_from` and whose `--set` is `settings`. It resumes likewise."""
-    started, length = time.monotonic(), experiment.Length(steps, minutes)
+    started, held_out = time.monotonic(), None if fold is None else str(fold)
     require(not isinstance(settings, str), 'settings is a list, as in ["sampler.batch=4"]')
-    recipe = launch.Recipe.of(config, settings, _path(start_from))
-    runtime.start(runtime.cpu_devices_for(recipe.config.sampler.batch))
-    sources = Sources(Path(data), _path(val), labels, None if fold is None else str(fold), folds, _path(splits))
-    problem, folder = launch.prepare(recipe, sources, seed, _path(out))
+    sources = Path(data), _path(val), labels, held_out, folds, _path(splits)
+    request = Request(config, *sources, steps, minutes, seed, _path(start_from), tuple(settings))
+    given = config if isinstance(config, Config) else configs.load(config)
+    runtime.start(runtime.cpu_devices_for(configs.adjust(given, settings).sampler.batch))
     try:
-        outcome = launch.run(recipe, problem, length, folder, started)
+        outcome = run.train(request, _path(out), started)
     except signals.Stopped as stop:
-        raise KeyboardInterrupt(f"{stop}; to resume, repeat the call with out={str(folder)!r}") from None
-    return Run(folder, outcome.dice, load(folder, config=recipe.config))
+        raise KeyboardInterrupt(f"{stop}; to resume, repeat the call with out={str(stop.folder)!r}") from None
+    return Run(outcome.folder, outcome.dice, load(outcome.folder, config=config))
 
 
 def load(*runs: Location, config: Location | Config | None = None) -> Predictor:
     """Open a run or its model folder; several make an ensemble. `config` defines a network of your own."""
     require(runs, "name at least one run")
     own = () if config is None else (config if isinstance(config, Config) else configs.load(config),)
-    members = [models.load(Path(run), own) for run in runs]
+    members = [models.load(Path(each), own) for each in runs]
     runtime.start(1)
     return Predictor(Segmenter(members, Team(Team.on_this_host().devices[:1])))
 

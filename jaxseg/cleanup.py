@@ -50,7 +50,11 @@ class Cleanup:
             lesions[enhancing] = core
         return labels
 
-    def limited_by(self, subjects: Sequence[Subject], task: Task) -> "Cleanup":
+    @classmethod
+    def from_format_2(cls, component_share: float, enhancing_ml: float, task: Task) -> "Cleanup":
+        return cls(component_share, enhancing_ml)
+
+    def fit(self, subjects: Sequence[Subject], task: Task) -> "Cleanup":
         """Each threshold halved until it does the subjects' true lesions no `HARM`.
 
         So they fall where small lesions matter, as in white-matter disease.
@@ -71,6 +75,9 @@ class Cleanup:
             return [(min(2 * ml / (ml + own), 1) if own else -0.5) / len(task.coding.regions) for own in volumes]
 
         return Cleanup(_harmless(self.component_share, dice_lost), _harmless(self.enhancing_ml, enhancing_lost))
+
+
+Rule = Cleanup
 
 
 def _harmless(threshold: float, harms: Callable[[float], list[float]]) -> float:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
-from jaxseg.heads import Regions, members
+from jaxseg.models.heads import Regions, members
 from jaxseg.ops import log_softmax
 
 Logits = Float[Array, "*voxel class"]

@@ -18,7 +18,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 def compile_cache():
     import jax
 
-    jax.config.update("jax_compilation_cache_dir", str(Path(os.environ["JAXSEG_CACHE"], "compiled")))
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(Path(os.environ["JAXSEG_CACHE"], "compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxseg import config
 from jaxseg.data import phantoms
-from jaxseg.parallel import Team
+from jaxseg.devices.parallel import Team
 from jaxseg.training.problem import Problem
 from jaxseg.training.trainer import Trainer
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxseg import check
+from jaxseg.commands import check
 from tests.data import scans
 
 

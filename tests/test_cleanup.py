@@ -18,7 +18,7 @@ def tumour(enhancing_side=9, satellite_side=0):
 
 
 def limited(*labels, task=TASK):
-    return Cleanup().limited_by([SimpleNamespace(label=label) for label in labels], task)
+    return Cleanup().fit([SimpleNamespace(label=label) for label in labels], task)
 
 
 def test_small_lesions_go_and_large_ones_stay():

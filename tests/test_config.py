@@ -3,10 +3,10 @@ import json
 import pytest
 
 from jaxseg import config, losses
+from jaxseg.data.records import describe, differences
 from jaxseg.errors import UserError
 from jaxseg.models import UNet
 from jaxseg.sampling import CASED, Augmentation
-from jaxseg.settings import describe, differences
 
 SHIPPED = sorted(path.name for path in config.SHIPPED.glob("*.py"))
 

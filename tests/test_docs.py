@@ -64,7 +64,7 @@ def test_commands_parse_and_links_lead_somewhere(page, monkeypatch):
         if program == "jaxseg":
             assert name in commands.COMMANDS
             with pytest.raises(StopIteration):
-                importlib.import_module(f"jaxseg.{name}").main(arguments)
+                importlib.import_module(f"jaxseg.commands.{name}").main(arguments)
 
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / (target or page.name)).read_text()

@@ -6,7 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from jaxseg import evaluate
+from jaxseg.commands import evaluate
 from jaxseg.data import nifti
 from jaxseg.data.codings import CODINGS
 from jaxseg.errors import UserError

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from jaxseg import config, run_format
-from jaxseg.inference import model as models
-from jaxseg.settings import describe
+from jaxseg import config
+from jaxseg.data.records import describe
+from jaxseg.storage import migrations, models
 from tests.support import assert_same, jaxseg, weights
 
 # The keys that format 1 had.
@@ -51,4 +51,4 @@ def test_both_stages_of_a_cascade_are_upgraded(tmp_path):
     new = describe(config.load("cascade"))
     old = only(CONFIG, new) | {"locator": new["locator"] | {"config": only(CONFIG, new["locator"]["config"])}}
     (tmp_path / "config.json").write_text(json.dumps({"format": 1, "config": old, "split": {}}))
-    assert run_format.read(tmp_path)["config"] == new
+    assert migrations.read(tmp_path)["config"] == new

@@ -7,7 +7,7 @@ from scipy.special import expit
 
 from jaxseg.data.codings import CODINGS
 from jaxseg.data.task import IGNORED
-from jaxseg.heads import Head
+from jaxseg.models.heads import Head
 
 GLIOMA = Head.of("regions", CODINGS["brats2017"])
 AMBIGUOUS = [

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxseg import runtime
+from jaxseg.devices import runtime
 from jaxseg.errors import UserError
 
 

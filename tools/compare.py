@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jaxseg import benchmark, cli
+from jaxseg.commands import benchmark, cli
 from jaxseg.errors import require
 
 ROOT = Path(__file__).resolve().parents[1]

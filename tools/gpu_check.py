@@ -19,7 +19,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from jaxseg import benchmark, cli
+from jaxseg.commands import benchmark, cli
 from jaxseg.errors import require
 from tools import compare
 
@@ -48,10 +48,11 @@ def platform() -> str:
 
 def phantom_dice(args: argparse.Namespace, epochs: int) -> float:
     """Held-out WT Dice. The shapes are the benchmark's, so the two share their compiled programs."""
-    from jaxseg import config, runtime
+    from jaxseg import config
     from jaxseg.data import phantoms
+    from jaxseg.devices import runtime
+    from jaxseg.devices.parallel import Team
     from jaxseg.inference.segmenter import Segmenter
-    from jaxseg.parallel import Team
     from jaxseg.training import validation
     from jaxseg.training.problem import Problem
     from jaxseg.training.trainer import Trainer

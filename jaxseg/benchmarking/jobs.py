@@ -14,18 +14,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxseg import config as configs
-from jaxseg import runtime
 from jaxseg.benchmarking.timing import ceilings, timed
 from jaxseg.data import phantoms
+from jaxseg.data.records import describe
 from jaxseg.data.task import Shape
+from jaxseg.devices import runtime
+from jaxseg.devices.parallel import Team
 from jaxseg.errors import require
 from jaxseg.inference import window
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS, likeliest
 from jaxseg.ops.forms import Plain
-from jaxseg.parallel import Team
 from jaxseg.sampling import Clock, Dense
-from jaxseg.settings import describe
 from jaxseg.training.problem import Problem
 from jaxseg.training.trainer import Trainer
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxseg.parallel import Team
+from jaxseg.devices.parallel import Team
 
 
 def timed(work: Callable[[], Any], repeats: int, queued: int = 1) -> dict[str, float]:

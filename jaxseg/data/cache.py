@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxseg import files
-from jaxseg.data import codings
+from jaxseg.data import codings, files, records
 from jaxseg.data.cases import Case
-from jaxseg.data.prepare import frame_of, load_subject
+from jaxseg.data.prepare import frame_of
+from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import Coding, Subject, Task
 from jaxseg.errors import UserError
 
@@ -64,7 +64,15 @@ def _entry(case: Case, task: Task, coding: Coding) -> Path:
         raise UserError(f"{error.filename}: no such file") from error
     sources = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     roles = [(name, case.files.index(path)) for name, path in case.channels.items()]
-    settings = (VERSION, task.channels, task.spacing, task.grid_channel, coding.values, coding.ignore)
+    settings = (
+        VERSION,
+        task.channels,
+        task.spacing,
+        task.grid_channel,
+        records.describe(task.preprocessing),
+        coding.values,
+        coding.ignore,
+    )
     key = hashlib.sha256(json.dumps([sources, roles, settings]).encode()).hexdigest()
     return files.cache_folder() / "scans" / key[:32]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxseg.data.task import Coding
@@ -63,6 +63,10 @@ class Dataset:
     cases: tuple[Case, ...]
     channels: tuple[str, ...]
     coding: Coding | None = None
+    overruled: str | None = None
+    """The coding that the names suggest, if the user named another."""
+    normalisations: dict[str, str] = field(default_factory=dict)
+    """For each channel that declares one: "ct" for Hounsfield units, or "none" to take the values as they are."""
 
 
 def channel_name(name: str) -> str:

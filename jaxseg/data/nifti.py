@@ -4,7 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from isal.igzip_lib import IsalError
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
-from jaxseg import files
+from jaxseg.data import files, records
 from jaxseg.data.codings import CODINGS, whole_numbers
 from jaxseg.data.grids import Grid, check_size
 from jaxseg.data.task import Coding
@@ -24,6 +24,7 @@ from jaxseg.errors import UserError
 
 _CHUNK = 2**19
 _MARK = b"jaxseg labels="
+_NOTE = b"jaxseg note="
 _DAMAGE: Any = (OSError, EOFError, ValueError, OverflowError, zlib.error, IsalError, ImageFileError, HeaderDataError)
 
 
@@ -45,6 +46,7 @@ class LabelFile:
     affine: np.ndarray
     coding: Coding | None = None
     """The coding that `write` recorded, if any."""
+    note: dict[str, Any] | None = None
 
     @property
     def grid(self) -> Grid:
@@ -146,7 +148,13 @@ def read_labels(path: Path) -> LabelFile:
 
 def labels_of(header: Header) -> LabelFile:
     (values,) = read_volumes(header)
-    return LabelFile(header.path, whole_numbers(values, header.path), header.grid.affine, recorded_coding(header))
+    return LabelFile(
+        header.path,
+        whole_numbers(values, header.path),
+        header.grid.affine,
+        recorded_coding(header),
+        recorded_note(header),
+    )
 
 
 def recorded_coding(header: Header) -> Coding | None:
@@ -154,7 +162,7 @@ def recorded_coding(header: Header) -> Coding | None:
     for extension in fields.extensions:
         if extension.get_code() == 6 and (content := extension.get_content()).startswith(_MARK):
             try:
-                return Coding.from_json(json.loads(content.removeprefix(_MARK).rstrip(b"\0")))
+                return records.restore(Coding, json.loads(content.removeprefix(_MARK).rstrip(b"\0")))
             except (KeyError, TypeError, ValueError) as error:
                 raise UserError(f"{header.path}: the label coding in its header is damaged") from error
     return next((known for name, known in CODINGS.items() if fields["descrip"].item() == _MARK + name.encode()), None)
@@ -168,8 +176,20 @@ def align(label_file: LabelFile, onto: LabelFile) -> np.ndarray:
     return target.from_ras(source.to_ras(label_file.values))
 
 
-def image_of(array: np.ndarray, affine: np.ndarray, coding: Coding | None = None) -> nibabel.Nifti1Image:
+def recorded_note(header: Header) -> dict[str, Any] | None:
+    """The `note` that `write` was given."""
+    for extension in header.image.header.extensions:
+        if extension.get_code() == 6 and (content := extension.get_content()).startswith(_NOTE):
+            with suppress(ValueError):
+                return json.loads(content.removeprefix(_NOTE).rstrip(b"\0"))
+    return None
+
+
+def image_of(
+    array: np.ndarray, like: Header | np.ndarray, coding: Coding | None = None, note: dict[str, Any] | None = None
+) -> nibabel.Nifti1Image:
     """With both forms set, and the coding recorded."""
+    affine = like.grid.affine if isinstance(like, Header) else like
     image = nibabel.Nifti1Image(array, affine)
     image.set_qform(affine, code="scanner")
     image.set_sform(affine, code="scanner")
@@ -179,12 +199,20 @@ def image_of(array: np.ndarray, affine: np.ndarray, coding: Coding | None = None
     elif coding is not None:
         record = _MARK + json.dumps(asdict(coding)).encode()
         image.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", record))
+    if note is not None:
+        image.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", _NOTE + json.dumps(note).encode()))
     return image
 
 
-def write(path: Path, array: np.ndarray, affine: np.ndarray, coding: Coding | None = None) -> None:
+def write(
+    path: Path,
+    array: np.ndarray,
+    like: Header | np.ndarray,
+    coding: Coding | None = None,
+    note: dict[str, Any] | None = None,
+) -> None:
     """Write `array` unscaled and atomically. Equal arguments give equal bytes."""
-    image = image_of(array, affine, coding)
+    image = image_of(array, like, coding, note)
     with files.atomic(path) as partial, partial.open("wb") as file:
         stream: Any = igzip.IGzipFile("", "wb", 1, file, mtime=0) if path.suffix == ".gz" else nullcontext(file)
         with stream as opened:

@@ -4,17 +4,18 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Float16
 
-from jaxseg.data import boxes, codings, intensities, nifti, resampling
+from jaxseg.data import boxes, intensities, nifti, resampling
 from jaxseg.data.boxes import Box
 from jaxseg.data.cases import Case, Dataset
 from jaxseg.data.grids import Grid, check_size
-from jaxseg.data.task import Coding, Subject, Task
+from jaxseg.data.task import Subject, Task
+from jaxseg.data.traits import Traits
 from jaxseg.errors import UserError
 
 SPACING_TOLERANCE = 0.01
@@ -28,9 +29,14 @@ _log = logging.getLogger("jaxseg")
 class Frame:
     """A case's output grid, and the model's grid: the same field of view in RAS order at the task's spacing."""
 
-    grid: Grid
+    header: nifti.Header
+    """Of the channel on whose grid the answer is written."""
     shape: tuple[int, ...]
     headers: dict[str, nifti.Header]
+
+    @property
+    def grid(self) -> Grid:
+        return self.header.grid
 
     @classmethod
     def of(cls, headers: dict[str, nifti.Header], task: Task) -> "Frame":
@@ -40,7 +46,7 @@ class Frame:
         shape = tuple(max(1, int(length + 0.501)) for length in ratios * header.grid.ras.shape)
         spacing = "×".join(f"{length:g}" for length in task.spacing)
         check_size(shape, f"{header.path}: is {header.grid.summary()}, so at the model's {spacing} mm it would have")
-        return cls(header.grid, shape, headers)
+        return cls(header, shape, headers)
 
     def matrix_to(self, source: Grid) -> np.ndarray:
         """From a voxel of the model's grid to its position on `source.ras`."""
@@ -58,6 +64,11 @@ class Scan:
     frame: Frame
     box: Box
     """Where the arrays lie on the model's grid."""
+    traits: Traits = field(default_factory=Traits)
+
+    def seen_by(self, task: Task) -> "Scan":
+        """The same box of the same scan, as one of the tasks that it was loaded for preprocesses it."""
+        return self
 
     @property
     def voxel_ml(self) -> float:
@@ -77,7 +88,13 @@ def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
         if header.grid.matches(grid)
     )
     x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
-    return Task(dataset.channels, dataset.coding, (x, y, z), max(dataset.channels, key=lambda name: votes[name]))
+    grid_channel = max(dataset.channels, key=lambda name: votes[name])
+    return Task(dataset.channels, dataset.coding, (x, y, z), grid_channel, overruled=dataset.overruled)
+
+
+def fit_task(task: Task, training: Sequence[Subject]) -> Task:
+    """`task` with whatever its preprocessing learns from the training cases, which were prepared for `task`."""
+    return task
 
 
 def _first_grid(case: Case, dataset: Dataset) -> Grid:
@@ -104,11 +121,11 @@ def frame_of(case: Case, task: Task, spare: int = 0) -> Frame:
     return Frame.of(read_headers(case, needed_channels(case.channels, task, spare)), task)
 
 
-def load_scan(case: Case, task: Task, spare: int = 0) -> Scan:
-    return scan_of(case.id, frame_of(case, task, spare), task, tuple(case.channels) if case.stacked else ())
+def load_scan(case: Case, task: Task, spare: int = 0, others: Sequence[Task] = ()) -> Scan:
+    return scan_of(case.id, frame_of(case, task, spare), task, tuple(case.channels) if case.stacked else (), others)
 
 
-def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = ()) -> Scan:
+def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (), others: Sequence[Task] = ()) -> Scan:
     """`stacked` names the volumes of the one file, if there is one. A channel that `frame` lacks is blank."""
     first = next(iter(frame.headers.values()))
     if absent := [name for name in task.channels if name not in frame.headers]:
@@ -172,35 +189,3 @@ def _clean(volume: np.ndarray, path: Path) -> float:
         _log.warning(f"{path}: {count} voxels are NaN or infinite, and are taken as background")
         volume[bad] = background
     return background
-
-
-def load_subject(case: Case, task: Task, coding: Coding) -> Subject:
-    """A scan with its label file, which is in `coding`."""
-    if case.label is None:
-        raise UserError("\n".join(case.problems((), labelled=True)))
-    scan = load_scan(case, task)
-    file = nifti.read_labels(case.label)
-    grid = file.grid
-    if not any(grid.matches(header.grid) for header in scan.frame.headers.values()):
-        raise UserError(
-            f"{case.label}: is on the grid of none of its case's channels:\n"
-            f"  label: {grid}\n  {task.grid_channel}: {scan.frame.grid}"
-        )
-    classes = grid.to_ras(codings.decode(file.values, coding, case.label))
-    matrix = scan.frame.matrix_to(grid)
-    if resampling.is_identity(matrix) and grid.ras.shape == scan.frame.shape:
-        label = boxes.copy_across(np.empty(scan.brain.shape, np.uint8), classes[scan.box])
-    else:
-        label = boxes.move(*resample_lesions(classes, matrix, scan.frame.shape), scan.box)
-    counts = intensities.count_classes(label, scan.brain, len(coding.classes))
-    if classes.any() and not label[scan.brain].any():
-        _log.warning(f"{case.label}: none of its labelled voxels lies in the brain at the model's spacing")
-    return Subject(case.id, scan.image, scan.brain, label, counts)
-
-
-def resample_lesions(classes: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Box]:
-    """Resample only the box around the lesions, with a margin of background, and give its box in `shape`."""
-    lesions = boxes.bounding(classes != 0) or boxes.whole((1, 1, 1))
-    source = tuple(slice(max(0, s.start - 1), min(n, s.stop + 1)) for s, n in zip(lesions, classes.shape, strict=True))
-    box, matrix = resampling.window(matrix, source, shape)
-    return resampling.labels(np.ascontiguousarray(classes[source]), matrix, boxes.shape_of(box)), box

@@ -72,3 +72,11 @@ def labels(classes: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.
         np.copyto(result, value, where=share >= best)
         np.maximum(best, share, out=best)
     return result
+
+
+def lesions(classes: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Box]:
+    """Resample only the box around the lesions, with a margin of background, and give its box in `shape`."""
+    found = boxes.bounding(classes != 0) or boxes.whole((1, 1, 1))
+    source = tuple(slice(max(0, s.start - 1), min(n, s.stop + 1)) for s, n in zip(found, classes.shape, strict=True))
+    box, matrix = window(matrix, source, shape)
+    return labels(np.ascontiguousarray(classes[source]), matrix, boxes.shape_of(box)), box

@@ -5,7 +5,7 @@ from jaxtyping import Float, UInt8
 from numpy.typing import ArrayLike
 
 from jaxseg.data import boxes, resampling
-from jaxseg.data.prepare import Scan, resample_lesions
+from jaxseg.data.prepare import Scan
 
 
 def labels_on_grid(classes: UInt8[np.ndarray, "x y z"], scan: Scan) -> np.ndarray:
@@ -15,7 +15,7 @@ def labels_on_grid(classes: UInt8[np.ndarray, "x y z"], scan: Scan) -> np.ndarra
     assert classes.shape == scan.brain.shape, (classes.shape, scan.brain.shape)
     if grid.ras.shape != scan.frame.shape:
         uncropped = boxes.move(classes, box, boxes.whole(scan.frame.shape))
-        classes, box = resample_lesions(uncropped, resampling.zoom(scan.frame.shape, grid.ras.shape), grid.ras.shape)
+        classes, box = resampling.lesions(uncropped, resampling.zoom(scan.frame.shape, grid.ras.shape), grid.ras.shape)
     output = np.zeros(grid.shape, np.uint8, order="F")
     boxes.copy_across(grid.to_ras(output)[box], classes)
     return output

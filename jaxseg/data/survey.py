@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxseg.data import cache, codings, layouts, nifti, prepare
 from jaxseg.data.cases import Case, Dataset
+from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError
 
@@ -87,7 +88,7 @@ def _examine(case: Case, dataset: Dataset, task: Task | None) -> tuple[tuple[int
     problems: list[str] = []
     with _noting(problems):
         if task and case.label and dataset.coding:
-            return prepare.load_subject(case, task, dataset.coding).class_counts, []
+            return load_subject(case, task, dataset.coding).class_counts, []
         if task:
             prepare.load_scan(case, task)
     # Loading stops at a case's first fault, so its files are now read one by one.

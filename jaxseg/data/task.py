@@ -1,11 +1,14 @@
 """What a model is trained to do, and the arrays it is trained on."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float16, UInt8
+
+from jaxseg.data.preprocessing import Preprocessing
+from jaxseg.data.traits import Traits
 
 Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
@@ -30,11 +33,6 @@ class Coding:
     ignore: int | None = None
     """The value in a file of voxels to leave out."""
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        regions = tuple((name, tuple(classes)) for name, classes in data["regions"])
-        return cls(data["name"], tuple(data["classes"]), tuple(data["values"]), regions, data["ignore"])
-
 
 @dataclass(frozen=True)
 class Task:
@@ -44,14 +42,9 @@ class Task:
     """Millimetres a voxel along the right, anterior and superior axes."""
     grid_channel: str
     """The channel on whose grid the training labels were drawn, and predictions are written."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        x, y, z = data["spacing"]
-        return cls(tuple(data["channels"]), Coding.from_json(data["coding"]), (x, y, z), data["grid_channel"])
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    overruled: str | None = None
+    """The coding that the training files' names suggested, if the user said that they have another."""
 
 
 _Array = TypeVar("_Array")
@@ -88,3 +81,8 @@ class Subject:
     """Classes, or IGNORED."""
     class_counts: tuple[int, ...]  # type: ignore[misc]
     """Brain voxels of each class."""
+    traits: Traits = field(default_factory=Traits)
+
+    def seen_by(self, task: Task) -> Self:
+        """As `Scan.seen_by`. A subject is prepared for one task."""
+        return self

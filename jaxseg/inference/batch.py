@@ -12,7 +12,7 @@ from scipy.special import entr
 
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import Case
-from jaxseg.data.layouts import find_dataset
+from jaxseg.data.layouts import find_inputs
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
 from jaxseg.inference.segmenter import Segmentation, Segmenter
@@ -51,12 +51,8 @@ def plan(inputs: Sequence[Path], task: Task, outputs: Outputs, labels: str | Non
     """The cases and the coding of each, once it is certain that writing them would destroy nothing."""
     jobs = []
     for path in inputs:
-        dataset = find_dataset(path, labelled=False, coding=labels)
-        coding = dataset.coding if dataset.coding and dataset.coding.classes == task.coding.classes else task.coding
-        require(
-            not labels or coding == dataset.coding, f"--labels {labels} does not fit {codings.describe(task.coding)}"
-        )
-        jobs += [Job(case, coding) for case in dataset.cases]
+        dataset = find_inputs(path, task, labels)
+        jobs += [Job(case, dataset.coding or task.coding) for case in dataset.cases]
     twice = [name for name, count in Counter(job.case.id.casefold() for job in jobs).items() if count > 1]
     require(
         not twice, f"more than one input holds a case named {', '.join(twice[:3])}; predict them into separate folders"
@@ -141,15 +137,15 @@ def _read(
 
 def _write(scan: prepare.Scan, segmentation: Segmentation, coding: Coding, outputs: Outputs) -> list[str | float]:
     """Returns the case's row of the volume table."""
-    classes, affine = restore.labels_on_grid(segmentation.labels, scan), scan.frame.grid.affine
-    nifti.write(outputs.path(scan.id), codings.encode(classes, coding), affine, coding)
+    classes, like = restore.labels_on_grid(segmentation.labels, scan), scan.frame.header
+    nifti.write(outputs.path(scan.id), codings.encode(classes, coding), like, coding)
     if (probabilities := segmentation.probabilities) is not None:
         if outputs.probabilities:
             nifti.write(
-                outputs.path(scan.id, "probabilities"), restore.probabilities_on_grid(probabilities, scan), affine
+                outputs.path(scan.id, "probabilities"), restore.probabilities_on_grid(probabilities, scan), like
             )
         if outputs.uncertainty:
             entropy = entr(probabilities).sum(-1) / np.float32(np.log(len(coding.classes)))
-            nifti.write(outputs.path(scan.id, "uncertainty"), restore.map_on_grid(entropy, scan, 0), affine)
+            nifti.write(outputs.path(scan.id, "uncertainty"), restore.map_on_grid(entropy, scan, 0), like)
     counts = np.bincount(classes[classes > 0], minlength=len(coding.classes))
     return [scan.id, *(round(float(counts[list(region)].sum() * scan.voxel_ml), 3) for _, region in coding.regions)]

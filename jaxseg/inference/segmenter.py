@@ -13,13 +13,13 @@ from jaxtyping import Array, Float, UInt8
 
 from jaxseg.cleanup import Cleanup
 from jaxseg.data.task import Shape
+from jaxseg.devices.parallel import Team
 from jaxseg.errors import require
-from jaxseg.heads import Head
 from jaxseg.inference import volume, window
 from jaxseg.inference.cascade import lesion_box
-from jaxseg.inference.model import Model
+from jaxseg.inference.model import Model, Stage
+from jaxseg.models.heads import Head
 from jaxseg.ops import likeliest, softmax
-from jaxseg.parallel import Team
 
 _SPACING_TOLERANCE = 0.05
 
@@ -38,6 +38,8 @@ S = TypeVar("S", bound=Prepared)
 class Segmentation:
     labels: UInt8[np.ndarray, "x y z"]
     probabilities: Float[np.ndarray, "x y z class"] | None
+    removed: tuple[Any, ...] = ()
+    """What the clean-up took away."""
 
 
 @partial(jax.jit, static_argnums=0)
@@ -84,10 +86,10 @@ class Segmenter:
 
     @property
     def spare_channels(self) -> int:
-        return min(stage.spare_channels for stage in self._stages)
+        return min(model.spare_channels for model in self.models)
 
     @property
-    def _stages(self) -> list[Model]:
+    def _stages(self) -> list[Stage]:
         return [stage for model in self.models for stage in model.stages]
 
     def segment(self, scans: Iterable[S]) -> Iterator[tuple[S, Segmentation]]:
@@ -107,12 +109,15 @@ class Segmenter:
     def _window(self, scan: Prepared) -> Shape:
         stages = self._stages
         multiple = math.lcm(*(stage.network.multiple for stage in stages))
-        x, y, z = (-(-max(sides) // multiple) * multiple for sides in zip(*(s.window for s in stages), strict=True))
+        x, y, z = (
+            -(-max(sides) // multiple) * multiple
+            for sides in zip(*(s.least_window or (1, 1, 1) for s in stages), strict=True)
+        )
         return window.fit([scan.brain.shape], multiple, (x, y, z))
 
     def _team(self, shape: Shape) -> Team:
         """CPU devices share one memory, which a scan large enough for tiles needs to itself."""
-        huge = math.prod(shape) > 2 * max(model.network.max_voxels for model in self.models)
+        huge = math.prod(shape) > 2 * max(stage.network.max_voxels for stage in self._stages)
         return Team(self.team.devices[:1]) if huge and self.team.platform == "cpu" else self.team
 
     def _segment_group(self, scans: list[S]) -> Iterator[tuple[S, Segmentation]]:
@@ -121,7 +126,9 @@ class Segmenter:
         empty = [None] * (len(team) - len(scans))
         images = window.stack([*(scan.image for scan in scans), *empty], shape, scans[0].image)
         brains = window.stack([*(scan.brain for scan in scans), *empty], shape, scans[0].brain)
-        scores, mask = self._scores(self.models, team, images, brains, self.keep_probabilities)
+        scores, mask = self._scores(
+            [model.stages for model in self.models], team, images, brains, self.keep_probabilities
+        )
         labels = np.asarray(labels_of(scores, mask))
         for index, scan in enumerate(scans):
             box = window.box(scan.brain.shape, shape)
@@ -132,7 +139,7 @@ class Segmenter:
         rules = [model.cleanup for model in self.models if model.cleanup and not self.raw]
         return Cleanup.mildest(rules).apply(labels, self.models[0].task) if rules else labels
 
-    def _logits(self, model: Model, team: Team, images: np.ndarray) -> Array:
+    def _logits(self, model: Stage, team: Team, images: np.ndarray) -> Array:
         head = model.head
         logits = volume.mapped(model.network, head.width, self.form, model.precision, team, model.sliding)(
             model.variables, images
@@ -140,14 +147,19 @@ class Segmenter:
         return _class_logits(head, logits) if head.regions else logits
 
     def _scores(
-        self, models: Sequence[Model], team: Team, images: np.ndarray, brains: np.ndarray, normalised: bool = False
+        self,
+        models: Sequence[Sequence[Stage]],
+        team: Team,
+        images: np.ndarray,
+        brains: np.ndarray,
+        normalised: bool = False,
     ) -> tuple[Array, np.ndarray]:
         """Mean probabilities and where they count; or a lone model's logits, which rank the classes alike."""
         total: Any = None
-        for model in models:
+        for *earlier, model in models:
             logits, mask = self._logits(model, team, images), brains
-            if locator := model.locator:
-                found = np.asarray(labels_of(*self._scores([locator.model], team, images, brains))) > 0
+            if earlier and (locator := earlier[-1].crop):
+                found = np.asarray(labels_of(*self._scores([earlier], team, images, brains))) > 0
                 mask = brains & np.stack([lesion_box(one, locator.min_voxels, locator.margin) for one in found])
             if len(models) == 1 and not (normalised or self.mirror):
                 return logits, mask

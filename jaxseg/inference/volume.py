@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxseg.data.task import Shape
+from jaxseg.devices.parallel import Team
 from jaxseg.models import Mode, Network
 from jaxseg.ops import choose_dtype, choose_form
-from jaxseg.parallel import Team
 
 _BLEND = 8
 """Voxels over which one tile fades into the next, beyond the margins that both discard."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxseg.files import atomic
+from jaxseg.data.files import atomic
 from jaxseg.metrics.overlap import Confusion
 from jaxseg.metrics.scores import CaseScores
 

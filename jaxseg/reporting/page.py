@@ -11,8 +11,8 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
+from jaxseg.data.files import atomic
 from jaxseg.errors import UserError
-from jaxseg.files import atomic
 from jaxseg.reporting import charts, overlays
 from jaxseg.reporting.comparison import Result, case_dice, compare
 from jaxseg.reporting.runs import load_run

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxseg import run_format
+from jaxseg.data import records
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError
 from jaxseg.metrics.overlap import Confusion
+from jaxseg.storage import migrations
 
 Record = dict[str, Any]
 Slice = dict[str, np.ndarray]
@@ -87,9 +88,9 @@ def _read(path: Path, parse: Callable[[Path], Content]) -> Content:
 
 
 def _description(path: Path) -> dict[str, Any]:
-    data = run_format.read(path.parent)
+    data = migrations.read(path.parent)
     plain = {key: data[key] for key in ("name", "config", "seed", "split", "versions", "devices")}
-    return plain | {"task": Task.from_json(data["task"])}
+    return plain | {"task": records.restore(Task, data["task"])}
 
 
 def _log(path: Path) -> list[Record]:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
-from jaxseg import parallel
 from jaxseg.data.task import Spacing
-from jaxseg.heads import Head, Regions
+from jaxseg.devices import parallel
+from jaxseg.models.heads import Head, Regions
 from jaxseg.sampling.augmentation import Augmentation
 from jaxseg.sampling.resident import Resident, Scans
 from jaxseg.sampling.sampler import Batch, Clock, Sampler, Volume

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
-from jaxseg import parallel
 from jaxseg.data.task import Spacing
+from jaxseg.devices import parallel
 from jaxseg.errors import require
 from jaxseg.sampling import intensity
 from jaxseg.sampling.resident import Resident, Warp

@@ -17,8 +17,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float16, Int, UInt8, UInt32
 
-from jaxseg import parallel
 from jaxseg.data.task import Shape
+from jaxseg.devices import parallel
 
 
 class Scans(NamedTuple):

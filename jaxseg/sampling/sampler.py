@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxseg import parallel
 from jaxseg.data.task import IGNORED, Shape, Subject
+from jaxseg.devices import parallel
 from jaxseg.errors import require
-from jaxseg.heads import Head
+from jaxseg.models.heads import Head
 from jaxseg.ops import likeliest
 from jaxseg.sampling.resident import Draws, Resident, Scans, Survey, Warp, deal_patches, from_holder, locate
 

@@ -9,20 +9,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxseg import parallel, runtime
 from jaxseg.config import Config
 from jaxseg.data.merged import lesion_subject, lesion_task
+from jaxseg.data.records import describe
+from jaxseg.devices import parallel, runtime
+from jaxseg.devices.parallel import Team
 from jaxseg.errors import require
-from jaxseg.inference import model as models
+from jaxseg.inference.model import Crop, Model
 from jaxseg.inference.segmenter import Segmenter
-from jaxseg.parallel import Team
 from jaxseg.sampling import Dense
-from jaxseg.settings import describe
+from jaxseg.storage import models
+from jaxseg.storage.run_folder import RunFolder
 from jaxseg.training import validation
 from jaxseg.training.loop import Loop
 from jaxseg.training.pace import Pace
 from jaxseg.training.problem import Problem
-from jaxseg.training.run_folder import RunFolder
 from jaxseg.training.trainer import Trainer
 
 _log = logging.getLogger("jaxseg")
@@ -51,6 +52,7 @@ class Outcome:
     """Each region's mean over the held-out cases."""
     seconds: float
     already_finished: bool
+    folder: Path
 
 
 def run(problem: Problem, length: Length, out: Path, name: str, started: float, code: str | None = None) -> Outcome:
@@ -74,7 +76,7 @@ def run(problem: Problem, length: Length, out: Path, name: str, started: float, 
         slots = parallel.on_leader(lambda: folder.claim(identity, usable.slots(team), dict(problem.patients)))
         if final := parallel.on_leader(folder.final_record):
             parallel.on_leader(lambda: _report(out))
-            return Outcome(final["dice"], final["seconds"], already_finished=True)
+            return Outcome(final["dice"], final["seconds"], True, out)
         if slots[0] < len(usable.train) and parallel.is_leader():
             _log.warning(
                 f"{slots[0]} of {len(usable.train)} cases are held at a time (pool_gb); they take turns by epoch"
@@ -93,7 +95,7 @@ def run(problem: Problem, length: Length, out: Path, name: str, started: float, 
             dice = parallel.on_leader(lambda: _deliver(model, problem, team.local, folder))
         loop.log("final", dice=dice)
         parallel.on_leader(lambda: _report(out))
-        return Outcome(dice, loop.seconds(), already_finished=False)
+        return Outcome(dice, loop.seconds(), False, out)
     finally:
         folder.release()
 
@@ -118,7 +120,7 @@ def _identity(problem: Problem, length: Length) -> dict[str, Any]:
         "config": describe(problem.config),
         "seed": problem.seed,
         **dataclasses.asdict(length),
-        "task": problem.task.to_json(),
+        "task": describe(problem.task),
         "split": {"train": [subject.id for subject in problem.train], "val": [subject.id for subject in problem.val]},
         "data": digest.hexdigest(),
         "origin": problem.origin and problem.origin.identity(),
@@ -133,10 +135,13 @@ def _run_locator(problem: Problem, length: Length, out: Path, name: str, started
     return run(first, length.part(problem.config.locator.length), out, f"{name} locator", started)
 
 
-def _deliver(model: models.Model, problem: Problem, team: Team, folder: RunFolder) -> dict[str, float]:
+def _deliver(model: Model, problem: Problem, team: Team, folder: RunFolder) -> dict[str, float]:
     if locator := problem.config.locator:
         first = models.load(folder.path / "locator", (problem.config,))
-        model = dataclasses.replace(model, locator=models.BoxFinder(first, locator.min_voxels, locator.margin))
+        model = dataclasses.replace(
+            model,
+            stages=(dataclasses.replace(first.stages[0], crop=Crop(locator.min_voxels, locator.margin)), *model.stages),
+        )
     models.save(model, folder.path / "model")
     results = validation.score(Segmenter([model], team, form=problem.config.form), problem.val)
     folder.write_json("validation.json", {"cases": {case: found.confusion.tolist() for case, found in results.items()}})

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxseg import config as configs
-from jaxseg import parallel
 from jaxseg.config import Config
 from jaxseg.data import codings
+from jaxseg.data.records import describe
+from jaxseg.devices import parallel
 from jaxseg.errors import require
-from jaxseg.heads import Head
-from jaxseg.settings import describe
+from jaxseg.models.heads import Head
 from jaxseg.training import experiment
 from jaxseg.training.problem import Problem
 from jaxseg.training.sources import Sources, gather
@@ -37,7 +37,7 @@ class Recipe:
         origin = Origin.load(start_from, config) if start_from else None
         config = configs.adjust(origin.lend_network(config) if origin else config, assignments)
         require(
-            not origin or config.network == origin.model.network,
+            not origin or config.network == origin.model.stages[-1].network,
             f"fine-tuning keeps the network of {start_from}, so its settings cannot be changed",
         )
         name += "-tuned" if origin else ""

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg import parallel, progress
+from jaxseg.commands import progress
+from jaxseg.devices import parallel, signals
 from jaxseg.errors import UserError
-from jaxseg.training import checkpoints, signals
+from jaxseg.storage import checkpoints
+from jaxseg.storage.run_folder import RunFolder
 from jaxseg.training.pace import Pace
-from jaxseg.training.run_folder import RunFolder
 from jaxseg.training.step import Tally
 from jaxseg.training.trainer import Trainer
 from jaxseg.training.validation import region_dice
@@ -110,7 +111,7 @@ class Loop:
             if (overdue or signal) and trainer.step:
                 self._save()
             if signal:
-                raise signals.Stopped(signal, trainer.step)
+                raise signals.Stopped(signal, trainer.step, self._folder.path)
             start = time.monotonic()
             trainer.advance(count, self._total)
             seconds = time.monotonic() - start
@@ -123,7 +124,7 @@ class Loop:
             self._end_epoch()
         self._save()
         if signal := int(parallel.from_all_hosts([received()]).max()):
-            raise signals.Stopped(signal, trainer.step)
+            raise signals.Stopped(signal, trainer.step, self._folder.path)
 
     def _begin_epoch(self, received: Callable[[], int]) -> None:
         picture = self._trainer.begin_epoch(lambda: bool(received()))

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxseg.data.task import Shape, Subject
-from jaxseg.heads import Head
+from jaxseg.devices.parallel import Team
 from jaxseg.inference import window
-from jaxseg.parallel import Team
+from jaxseg.models.heads import Head
 from jaxseg.sampling import Sampler, Volume
 from jaxseg.sampling.resident import Resident, Scans
 from jaxseg.training import pictures

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxseg import runtime
 from jaxseg.config import Config
 from jaxseg.data.task import Shape, Subject, Task
+from jaxseg.devices import runtime
+from jaxseg.devices.parallel import Team
 from jaxseg.inference import window
-from jaxseg.parallel import Team
+from jaxseg.planning import sizing
 from jaxseg.sampling import Dense, Sampler
-from jaxseg.training import sizing
 from jaxseg.training.pool import slot_bytes
 from jaxseg.training.transfer import Origin
 

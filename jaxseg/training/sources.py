@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxseg import progress
+from jaxseg.commands import progress
 from jaxseg.config import Config
-from jaxseg.data import cache, phantoms, splits
+from jaxseg.data import cache, phantoms
 from jaxseg.data.cases import Case
+from jaxseg.data.files import cache_folder
 from jaxseg.data.layouts import find_dataset
 from jaxseg.data.prepare import plan_task
 from jaxseg.data.task import Coding, Subject, Task
 from jaxseg.errors import require
-from jaxseg.files import cache_folder
+from jaxseg.planning import splits
 from jaxseg.training.problem import Problem
 
 _PHANTOMS = 20

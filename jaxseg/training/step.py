@@ -10,11 +10,12 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxseg import losses, parallel
+from jaxseg import losses
 from jaxseg.config import Config
 from jaxseg.data.task import Task
-from jaxseg.heads import Head, Regions
+from jaxseg.devices import parallel
 from jaxseg.models import Mode
+from jaxseg.models.heads import Head, Regions
 from jaxseg.models.layers import SIDE_LOGITS, initialise
 from jaxseg.ops import Form, likeliest
 from jaxseg.sampling import Clock

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxseg.data.task import Subject
+from jaxseg.devices.parallel import Team
 from jaxseg.inference import volume
-from jaxseg.inference.model import Model
+from jaxseg.inference.model import Model, Stage
 from jaxseg.ops import choose_dtype, choose_form
-from jaxseg.parallel import Team
 from jaxseg.sampling import Sampler
 from jaxseg.training.pool import Pool
 from jaxseg.training.problem import Problem
@@ -37,7 +37,7 @@ class Trainer:
         )
         self.mapped_advance = team.pmap(self._advance, (None, 0, None, None, None), None, donate=[0])
         self._mapped_validate = team.pmap(partial(self.stepper.validate, self.slots[1]), (None, 0, None), None)
-        self._cleanup = config.cleanup and config.cleanup.limited_by(problem.train, task)
+        self._cleanup = config.cleanup and config.cleanup.fit(problem.train, task)
         self.step = 0
         state = jax.device_get(self.stepper.initial(problem.seed))
         if problem.origin:
@@ -96,17 +96,9 @@ class Trainer:
     def model(self) -> Model:
         config, task = self.problem.config, self.problem.task
         dropout = config.augmentation and config.augmentation.channel_dropout and len(task.channels) > 1
-        return Model(
-            config.network,
-            jax.tree.map(np.array, jax.device_get(self.state.product)),
-            task,
-            self.pool.shape,
-            config.precision,
-            outputs=config.outputs,
-            sliding=self._sliding,
-            cleanup=self._cleanup,
-            spare_channels=1 if dropout else 0,
-        )
+        variables = jax.tree.map(np.array, jax.device_get(self.state.product))
+        stage = Stage(config.network, variables, task.coding, config.precision, config.outputs, self._sliding)
+        return Model(task, (stage,), self._cleanup, 1 if dropout else 0)
 
     def close(self) -> None:
         self.pool.close()

@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from jaxseg.data import layouts, prepare
+from jaxseg.data.subjects import load_subject
 
 SHAPE = (14, 17, 11)
 CHANNELS = ("flair", "t1", "t1ce", "t2")
@@ -83,7 +84,7 @@ def first_case(path, coding=None):
 
 def subject(path, coding=None):
     case, task = first_case(path, coding)
-    return prepare.load_subject(case, task, task.coding)
+    return load_subject(case, task, task.coding)
 
 
 def expected_image(channels):

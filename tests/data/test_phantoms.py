@@ -32,6 +32,6 @@ def test_files_hold_the_same_phantom_as_memory(tmp_path):
 def test_phantoms_in_memory_need_no_file_libraries():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['nibabel', 'isal', 'cc3d', 'jax']));"
-        "from jaxseg.data import phantoms, splits; phantoms.subject(0, (16, 16, 16))"
+        "from jaxseg.data import phantoms; phantoms.subject(0, (16, 16, 16))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,6 +10,7 @@ from scipy import ndimage
 from jaxseg.data import codings, layouts, nifti, prepare, resampling, restore
 from jaxseg.data.cases import Case
 from jaxseg.data.codings import CODINGS
+from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError
 from tests.data import scans
@@ -45,7 +46,7 @@ def test_all_48_axis_orders_give_one_array_and_one_answer(tmp_path, spacing):
         for name, volume in (("t1.nii", channels["t1"]), ("seg.nii", classes)):
             scans.reorient(scans.save(tmp_path / name, volume, scans.oblique((1, 1.5, 3))), orientation)
         case = Case("x", "x", {"t1": tmp_path / "t1.nii"}, tmp_path / "seg.nii")
-        scan, subject = prepare.load_scan(case, task), prepare.load_subject(case, task, task.coding)
+        scan, subject = prepare.load_scan(case, task), load_subject(case, task, task.coding)
         returned = write_labels(tmp_path / "out.nii.gz", subject.label, scan, task.coding)
         source, output = nib.load(case.label), nib.load(tmp_path / "out.nii.gz")
         np.testing.assert_array_equal(output.dataobj, returned)
@@ -202,7 +203,7 @@ def test_real_orientations_agree(real_data):
 def test_a_real_truth_survives_the_round_trip_fit_to_submit(real_data, tmp_path):
     dataset = layouts.find_dataset(real_data / "brats2023", labelled=True)
     case, task = dataset.cases[0], prepare.plan_task(dataset.cases, dataset)
-    label = prepare.load_subject(case, task, task.coding).label
+    label = load_subject(case, task, task.coding).label
     write_labels(tmp_path / "out.nii.gz", label, prepare.load_scan(case, task), task.coding)
     output = nib.load(tmp_path / "out.nii.gz")
     np.testing.assert_array_equal(output.dataobj, scans.voxels(case.label))

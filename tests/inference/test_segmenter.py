@@ -11,10 +11,10 @@ from jaxseg.config import Config
 from jaxseg.data import phantoms
 from jaxseg.data.merged import lesion_task
 from jaxseg.errors import UserError
-from jaxseg.inference import model as models
 from jaxseg.inference.cascade import lesion_box
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.models import VNet
+from jaxseg.storage import models
 from tests.support import SHAPE, assert_same, team
 
 SCAN = phantoms.subject(9, SHAPE)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from jaxseg.data import records
 from jaxseg.data.task import Coding, Task
 
 TUMOUR = Task(
@@ -67,7 +68,7 @@ def write_run(
         "name": name,
         "config": {"sampler": {"type": "jaxseg.sampling.samplers.BaseASS", "patch": 64}, "published": None} | config,
         "seed": 0,
-        "task": task.to_json(),
+        "task": records.describe(task),
         "split": {"train": ["x", "y"], "val": list(dice)},
         "versions": {"jax": "0.10.0"},
         "devices": ["cpu", "cpu"],

@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from jaxseg import report
+from jaxseg.commands import report
 from jaxseg.errors import UserError
 from jaxseg.reporting.page import write_report
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import ndimage, stats
 
-from jaxseg import parallel
 from jaxseg.data import phantoms
 from jaxseg.data.task import IGNORED
+from jaxseg.devices import parallel
 from jaxseg.sampling import (
     CASED,
     Augmentation,

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from jaxseg.data.task import IGNORED, Subject
-from jaxseg.heads import Head
+from jaxseg.models.heads import Head
 from jaxseg.sampling import (
     CASED,
     Balanced,

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxseg import runtime
+from jaxseg.devices import runtime, signals
 from jaxseg.errors import UserError
-from jaxseg.training import checkpoints, experiment, signals
+from jaxseg.storage import checkpoints
+from jaxseg.training import experiment
 from jaxseg.training.trainer import Trainer
 from tests import support
 from tests.support import assert_same, jaxseg, weights

@@ -8,10 +8,10 @@ from flax.traverse_util import flatten_dict
 from jaxseg.config import Config
 from jaxseg.data.codings import CODINGS
 from jaxseg.data.phantoms import TASK
-from jaxseg.heads import Head
 from jaxseg.inference.model import Model
 from jaxseg.inference.volume import Sliding
 from jaxseg.models import DeepMedic, Mode, UNet
+from jaxseg.models.heads import Head
 from jaxseg.ops import FORMS
 from jaxseg.sampling import Uniform
 from jaxseg.training.transfer import Origin

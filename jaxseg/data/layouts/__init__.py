@@ -7,10 +7,10 @@ from pathlib import Path
 from jaxseg.data import codings
 from jaxseg.data.cases import Case, Dataset
 from jaxseg.data.layouts import folders, identify, manifest, nnunet
-from jaxseg.data.task import Coding
-from jaxseg.errors import UserError
+from jaxseg.data.task import Coding, Task
+from jaxseg.errors import UserError, require
 
-__all__ = ["Case", "Dataset", "choose_coding", "discover", "find_dataset", "find_truths", "no_scans"]
+__all__ = ["Case", "Dataset", "choose_coding", "discover", "find_dataset", "find_inputs", "find_truths", "no_scans"]
 
 
 def find_dataset(path: Path, *, labelled: bool, coding: str | None = None) -> Dataset:
@@ -28,6 +28,14 @@ def find_dataset(path: Path, *, labelled: bool, coding: str | None = None) -> Da
         )
     _require(dataset, dataset.channels)
     return replace(dataset, coding=choose_coding(dataset, path, coding))
+
+
+def find_inputs(path: Path, task: Task, coding: str | None = None) -> Dataset:
+    """The cases that a model of `task` is to segment, with the coding in which to write their masks."""
+    dataset = find_dataset(path, labelled=False, coding=coding)
+    fits = dataset.coding and dataset.coding.classes == task.coding.classes
+    require(fits or not coding, f"--labels {coding} does not fit {codings.describe(task.coding)}")
+    return dataset if fits else replace(dataset, coding=task.coding)
 
 
 def find_truths(path: Path, coding: str | None = None) -> tuple[dict[str, Path], Coding]:

@@ -4,14 +4,15 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class Stopped(Exception):
     """The run is checkpointed and can be resumed."""
 
-    def __init__(self, signal_number: int, step: int) -> None:
+    def __init__(self, signal_number: int, step: int, folder: Path) -> None:
         super().__init__(f"stopped at step {step}")
-        self.status, self.step = 128 + signal_number, step
+        self.status, self.step, self.folder = 128 + signal_number, step, folder
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What the commands share: some argument types, and how they start and end."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -65,3 +66,7 @@ def run(main: Callable[[], int]) -> NoReturn:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def command(name: str, arguments: list[str] | None = None) -> NoReturn:
+    run(lambda: importlib.import_module(f"jaxseg.commands.{name}").main(arguments))

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import psutil
 
+from jaxseg.data.files import cache_folder
 from jaxseg.errors import UserError, require
-from jaxseg.files import cache_folder
 
 _CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 _ONE_THREAD_A_DEVICE = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"

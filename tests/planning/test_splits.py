@@ -3,8 +3,8 @@ import json
 import pytest
 
 from jaxseg.data.cases import Case, patient_of
-from jaxseg.data.splits import split
 from jaxseg.errors import UserError
+from jaxseg.planning.splits import split
 
 
 def cases(patients, visits=1):

@@ -1,55 +1,16 @@
-"""Reading and changing the values of nested frozen dataclasses: what `--set` and config.json rest on."""
+"""`--set`: changing one value of nested frozen dataclasses, from text."""
 
 import ast
 import dataclasses
 import difflib
-import functools
-import types
 import typing
 from typing import Any, TypeVar
 
-import flax.linen as nn
-import numpy as np
-
 from jaxseg import losses
+from jaxseg.data.records import UNIONS, field_names, shipped
 from jaxseg.errors import UserError
 
 T = TypeVar("T")
-_UNIONS = (typing.Union, types.UnionType)
-
-
-def _names(settings: Any) -> list[str]:
-    hidden = ("parent", "name") if isinstance(settings, nn.Module) else ()
-    return [field.name for field in dataclasses.fields(settings) if field.name not in hidden]
-
-
-def _title(definition: Any) -> str:
-    """A shipped class or function goes by its bare name, so that moving it does not orphan stored runs."""
-    return definition.__qualname__ if definition.__module__.startswith("jaxseg.") else f"user:{definition.__qualname__}"
-
-
-def describe(value: Any) -> Any:
-    """`value` as JSON data that is the same in every process."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {"type": _title(type(value))} | {name: describe(getattr(value, name)) for name in _names(value)}
-    if isinstance(value, functools.partial):
-        return describe({"type": value.func, "args": value.args} | value.keywords)
-    if isinstance(value, dict):
-        return {str(key): describe(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [describe(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return _title(value if hasattr(value, "__qualname__") else type(value))
-
-
-def differences(old: Any, new: Any, path: str = "") -> list[str]:
-    """The dotted names at which two descriptions differ."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return [found for key in old | new for found in differences(old.get(key), new.get(key), f"{path}{key}.")]
-    return [] if old == new else [path.rstrip(".")]
 
 
 def override(settings: T, assignment: str) -> T:
@@ -65,13 +26,13 @@ def override(settings: T, assignment: str) -> T:
 
 def _replace(settings: Any, path: list[str], text: str) -> Any:
     name, *rest = path
-    names = _names(settings) if dataclasses.is_dataclass(settings) else []
+    names = field_names(settings) if dataclasses.is_dataclass(settings) else []
     if name not in names:
         close = difflib.get_close_matches(name, names, 1)
         hint = f"did you mean '{close[0]}'?" if close else f"the settings here are: {', '.join(names) or 'none'}"
         raise UserError(f"there is no setting '{name}'; {hint}")
     value, kind = getattr(settings, name), typing.get_type_hints(type(settings))[name]
-    part = next(iter(typing.get_args(kind)), None) if typing.get_origin(kind) in _UNIONS else kind
+    part = next(iter(typing.get_args(kind)), None) if typing.get_origin(kind) in UNIONS else kind
     if rest and value is None:
         raise UserError(f"{name} is off in this config; {name}=true ahead of this turns it on")
     if rest:
@@ -85,12 +46,6 @@ def _replace(settings: Any, path: list[str], text: str) -> Any:
     return dataclasses.replace(settings, **{name: value})
 
 
-def shipped(base: type) -> list[type]:
-    """jaxseg's own subclasses of `base`."""
-    children: list[type] = base.__subclasses__()
-    return [kind for child in children if child.__module__.startswith("jaxseg.") for kind in (child, *shipped(child))]
-
-
 def _choose(text: str, base: type, old: Any) -> Any:
     """The shipped part that `text` names, with the settings of `old` that every such part has."""
     choices = {kind.__name__.lower(): kind for kind in shipped(base)} or {"true": base}
@@ -102,7 +57,7 @@ def _choose(text: str, base: type, old: Any) -> Any:
     shared = {field.name for field in dataclasses.fields(base)}
     try:
         return choices[text.lower()](
-            **{name: getattr(old, name) for name in _names(old) if name in shared} if old else {}
+            **{name: getattr(old, name) for name in field_names(old) if name in shared} if old else {}
         )
     except TypeError:
         raise UserError("this has no defaults, so set it in a config file") from None
@@ -128,7 +83,7 @@ def _parse(text: str, kind: Any) -> Any:
 
 def _conform(value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in _UNIONS:
+    if origin in UNIONS:
         return None if value is None and type(None) in arguments else _conform(value, arguments[0])
     if origin is tuple:
         items = value if isinstance(value, tuple | list) else [value] * (1 if ... in arguments else len(arguments))

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxseg import config
-from jaxseg.training import sizing
+from jaxseg.planning import sizing
 
 BRATS, GB = [(140, 172, 136)], 1e9
 UNET = config.load("unet", ["precision=bfloat16"])

@@ -9,10 +9,11 @@ import filelock
 import jax
 import numpy as np
 
-from jaxseg import __version__, run_format
+from jaxseg import __version__
+from jaxseg.data.files import atomic
+from jaxseg.data.records import differences
 from jaxseg.errors import UserError, require
-from jaxseg.files import atomic
-from jaxseg.settings import differences
+from jaxseg.storage import migrations
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -39,19 +40,19 @@ class RunFolder:
             versions = {"jaxseg": __version__} | {name: version(name) for name in _LIBRARIES}
             devices = [device.device_kind for device in jax.devices()]
             facts = (
-                {"format": run_format.FORMAT}
+                {"format": migrations.FORMAT}
                 | identity
                 | {"patients": patients, "slots": slots, "versions": versions, "devices": devices}
             )
             self.write_json("config.json", facts)
-        stored = run_format.read(self.path)
+        stored = migrations.read(self.path)
         changed = differences({key: stored.get(key) for key in identity}, json.loads(json.dumps(identity)))
         require(not changed, f"{self.path} holds another run, differing in {', '.join(changed)}; choose another --out")
         return stored["slots"]
 
     def sizes(self) -> tuple[tuple[int, int, int], int] | None:
         """The patch and batch of the run that is here, if one is and they were fitted."""
-        stored = run_format.read(self.path) if (self.path / "config.json").exists() else {}
+        stored = migrations.read(self.path) if (self.path / "config.json").exists() else {}
         if not stored.get("size_limits"):
             return None
         (x, y, z), batch = (stored["config"]["sampler"][key] for key in ("patch", "batch"))

@@ -1,0 +1,82 @@
+"""Train several configs on the same splits and compare them. The same command resumes an unfinished study."""
+
+import argparse
+import itertools
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from jaxseg.commands import cli
+from jaxseg.devices import signals
+from jaxseg.errors import require
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="jaxseg study", description=__doc__)
+    add = parser.add_argument
+    add("--config", nargs="+", required=True, help="the configs; the others are compared with the first")
+    add("--data", type=Path, required=True, metavar="DIR", help="labelled cases, or a CSV manifest")
+    add("--out", type=Path, required=True, metavar="DIR", help="gets the runs, comparison.csv and report.html")
+    split = parser.add_mutually_exclusive_group()
+    split.add_argument("--folds", type=cli.positive(int), default=1, metavar="K", help="1 is the first config's split")
+    split.add_argument("--val", type=Path, metavar="DIR", help="validation cases, instead of splitting --data")
+    add("--seeds", type=cli.positive(int), default=1, metavar="N", help="repeat each run with N seeds")
+    add("--labels", metavar="CODING", help="the label coding, where the files do not decide it")
+    cli.add_length(parser)
+    cli.add_settings(parser)
+    return parser
+
+
+def _train(arguments: list[str]) -> int:
+    """A process for each run, which starts clean and has the devices that suit its batch. Signals are passed on."""
+    command = [sys.executable, "-m", "jaxseg.train", *arguments]
+    with signals.deferred() as received, subprocess.Popen(command) as child:
+        while child.poll() is None:
+            # Ctrl-C reaches the child from the terminal, and a second one would cost it its checkpoint.
+            if received() == signal.SIGTERM:
+                child.terminate()
+                child.wait()
+            time.sleep(0.2)
+        stopped_by = received() or max(-child.returncode, 0)
+    return 128 + stopped_by if stopped_by else child.returncode
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+
+    from jaxseg import config as configs
+    from jaxseg.reporting import page, table
+    from jaxseg.training import sources
+
+    names = {configs.find(config).stem: config for config in args.config}
+    require(len(names) == len(args.config), "each --config needs a file name of its own")
+    first, *_ = (configs.load(config, args.set) for config in args.config)
+    require(
+        args.val or args.folds > 1 or first.train_fraction < 1, "a study needs held-out cases: give --val or --folds"
+    )
+    shared = [
+        f"--{flag}={getattr(args, flag)}"
+        for flag in ("data", "val", "labels", "steps", "minutes")
+        if getattr(args, flag)
+    ]
+    shared += ["--set", *args.set, f"train_fraction={first.train_fraction}"]
+
+    # Prepared here, so that the first config's minutes do not pay for everyone.
+    for held_out in map(str, range(args.folds)) if args.folds > 1 else [None]:
+        sources.gather(
+            sources.Sources(args.data, args.val, args.labels, held_out, args.folds if held_out else None), first
+        )
+
+    runs = []
+    # Configs vary fastest, so that a study cut short still has whole comparisons.
+    for seed, fold, name in itertools.product(range(args.seeds), range(args.folds), names):
+        runs.append(args.out / name / f"fold{fold}-seed{seed}")
+        print(f"\n{name}, fold {fold}, seed {seed}", flush=True)
+        split = [f"--folds={args.folds}", f"--fold={fold}"] if args.folds > 1 else []
+        if status := _train([f"--config={names[name]}", f"--out={runs[-1]}", f"--seed={seed}", *split, *shared]):
+            return status
+    page.write_report(runs, args.out / "report.html", args.out / "figures")
+    print(f"\n{table.write_comparison(runs, args.out / 'comparison.csv')}\nReport: {args.out / 'report.html'}")
+    return 0
