@@ -1,10 +1,14 @@
-"""Where the caches live, and writes that are whole or absent."""
+"""The cores to read with, where the caches live, and writes that are whole or absent."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cache_folder() -> Path:

@@ -9,16 +9,12 @@ from typing import Any
 import jax
 import psutil
 
-from jaxseg.data.files import cache_folder
+from jaxseg.data.files import cache_folder, cores
 from jaxseg.errors import UserError, require
 
 _CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
 _ONE_THREAD_A_DEVICE = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
 _PASS_BYTES = 4 * 2**30
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cpu_devices_for(batch: int) -> int:
