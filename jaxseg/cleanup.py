@@ -26,6 +26,18 @@ def components(found: Bool[np.ndarray, "x y z"]) -> tuple[Int[np.ndarray, "x y z
 
 
 @dataclass(frozen=True)
+class Removed:
+    """A piece that the clean-up took out of a region."""
+
+    region: str
+    ml: float
+    confidence: float
+    """The network's mean probability of the region, over the piece."""
+    centre: tuple[float, float, float]
+    """In voxels of the scan's arrays."""
+
+
+@dataclass(frozen=True)
 class Cleanup:
     component_share: float = 0.1
     """A lesion smaller than this share of the scan's largest is dropped."""
@@ -39,6 +51,9 @@ class Cleanup:
     @classmethod
     def mildest(cls, rules: Sequence["Cleanup"]) -> "Cleanup":
         return cls(min(rule.component_share for rule in rules), min(rule.enhancing_ml for rule in rules))
+
+    def summary(self) -> str:
+        return str(self)
 
     def apply(self, labels: UInt8[np.ndarray, "x y z"], task: Task) -> UInt8[np.ndarray, "x y z"]:
         labels = np.array(labels)

@@ -1,7 +1,7 @@
 """Segmenting a stream of scans with one model or an ensemble, a scan on each device at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from jaxseg.cleanup import Cleanup
+from jaxseg.cleanup import Cleanup, Removed
 from jaxseg.data.task import Shape
 from jaxseg.devices.parallel import Team
 from jaxseg.errors import require
@@ -38,7 +38,7 @@ S = TypeVar("S", bound=Prepared)
 class Segmentation:
     labels: UInt8[np.ndarray, "x y z"]
     probabilities: Float[np.ndarray, "x y z class"] | None
-    removed: tuple[Any, ...] = ()
+    removed: tuple[Removed, ...] = ()
     """What the clean-up took away."""
 
 
@@ -92,7 +92,9 @@ class Segmenter:
     def _stages(self) -> list[Stage]:
         return [stage for model in self.models for stage in model.stages]
 
-    def segment(self, scans: Iterable[S]) -> Iterator[tuple[S, Segmentation]]:
+    def segment(
+        self, scans: Iterable[S], on_failure: Callable[[S, str], None] | None = None
+    ) -> Iterator[tuple[S, Segmentation]]:
         """Results in order. A scan's result does not depend on the others."""
         group: list[S] = []
         for scan in scans:
