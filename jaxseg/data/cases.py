@@ -67,6 +67,8 @@ class Dataset:
     """The coding that the names suggest, if the user named another."""
     normalisations: dict[str, str] = field(default_factory=dict)
     """For each channel that declares one: "ct" for Hounsfield units, or "none" to take the values as they are."""
+    numbered: tuple[str, ...] = ()
+    """The channels in the order of the dataset.json, if there is one."""
 
 
 def channel_name(name: str) -> str:

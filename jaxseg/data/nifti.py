@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -174,6 +174,11 @@ def align(label_file: LabelFile, onto: LabelFile) -> np.ndarray:
     if not source.matches(target):
         raise UserError(f"{label_file.path} and {onto.path} are on different grids:\n  {source}\n  {target}")
     return target.from_ras(source.to_ras(label_file.values))
+
+
+def on_one_grid(truth: LabelFile, prediction: LabelFile) -> tuple[LabelFile, LabelFile]:
+    """Both on the same voxels, in the truth's axis order."""
+    return truth, replace(prediction, values=align(prediction, truth), affine=truth.affine)
 
 
 def recorded_note(header: Header) -> dict[str, Any] | None:

@@ -89,7 +89,14 @@ def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
     )
     x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
     grid_channel = max(dataset.channels, key=lambda name: votes[name])
-    return Task(dataset.channels, dataset.coding, (x, y, z), grid_channel, overruled=dataset.overruled)
+    return Task(
+        dataset.channels,
+        dataset.coding,
+        (x, y, z),
+        grid_channel,
+        overruled=dataset.overruled,
+        numbered=dataset.numbered,
+    )
 
 
 def fit_task(task: Task, training: Sequence[Subject]) -> Task:

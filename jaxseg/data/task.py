@@ -45,6 +45,8 @@ class Task:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     overruled: str | None = None
     """The coding that the training files' names suggested, if the user said that they have another."""
+    numbered: tuple[str, ...] = ()
+    """The channels that _0000, _0001, ... stand for, if the training data numbered them."""
 
 
 _Array = TypeVar("_Array")

@@ -75,8 +75,9 @@ def score_files(
     prediction_coding: Coding,
     cohort: Cohort | None,
 ) -> CaseScores:
+    truth, prediction = nifti.on_one_grid(truth, prediction)
     true_classes = codings.decode(truth.values, coding, truth.path)
-    predicted = _predicted_classes(nifti.align(prediction, truth), prediction_coding, coding, prediction.path)
+    predicted = _predicted_classes(prediction.values, prediction_coding, coding, prediction.path)
     return score_case(true_classes, predicted, coding, truth.spacing, cohort)
 
 
