@@ -2,14 +2,11 @@
 
 import argparse
 import itertools
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 from jaxseg.commands import cli
-from jaxseg.devices import signals
+from jaxseg.devices import children
 from jaxseg.errors import require
 
 
@@ -30,17 +27,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(arguments: list[str]) -> int:
-    """A process for each run, which starts clean and has the devices that suit its batch. Signals are passed on."""
-    command = [sys.executable, "-m", "jaxseg.train", *arguments]
-    with signals.deferred() as received, subprocess.Popen(command) as child:
-        while child.poll() is None:
-            # Ctrl-C reaches the child from the terminal, and a second one would cost it its checkpoint.
-            if received() == signal.SIGTERM:
-                child.terminate()
-                child.wait()
-            time.sleep(0.2)
-        stopped_by = received() or max(-child.returncode, 0)
-    return 128 + stopped_by if stopped_by else child.returncode
+    """A process for each run, which starts clean and has the devices that suit its batch."""
+    return children.run([sys.executable, "-m", "jaxseg.train", *arguments])
 
 
 def main(argv: list[str] | None = None) -> int:
