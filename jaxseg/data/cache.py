@@ -6,55 +6,70 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from jaxseg.data import codings, files, records
+from jaxseg.data import codings, eviction, files, identity, records
 from jaxseg.data.cases import Case
 from jaxseg.data.prepare import frame_of
 from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import Coding, Subject, Task
-from jaxseg.errors import UserError
+from jaxseg.data.traits import Traits
+from jaxseg.errors import UserError, require
 
-VERSION = 1
-"""Raise this whenever the same files would be prepared differently."""
+VERSION = 2
+"""Raise this whenever the same files would get other arrays, traits or signatures."""
 _ARRAYS = ("image", "brain", "label")
+_DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError)
 _VOXELS_AT_ONCE = 2**27
+_BUILDS_BETWEEN_TRIMS = 64
 
 
 def prepare(
     cases: Sequence[Case], task: Task, coding: Coding, on_done: Callable[[], None] = lambda: None
 ) -> list[Subject]:
-    """The subjects of `cases`, whose label files are in `coding`. `on_done` is called once for each."""
+    """The subjects of `cases`, whose label files are in `coding`. `on_done` is called once for each.
+
+    Their entries are not evicted while any of them lives, which takes one open file for them all.
+    """
     if coding.classes != task.coding.classes:
         raise UserError(
             f"labels coded as {codings.describe(coding)} do not have the classes of the training data's, "
             f"{codings.describe(task.coding)}"
         )
-    entries = [_entry(case, task, coding) for case in cases]
-    subjects = [_open(entry, case.id) for entry, case in zip(entries, cases, strict=True)]
-    missing = {entry: case for entry, case, subject in zip(entries, cases, subjects, strict=True) if subject is None}
-    pool = ThreadPoolExecutor(worker_count(list(missing.values()), task))
+    folder, limit = files.cache_folder() / "scans", eviction.limit_bytes()
+    keys = [_key(case, task, coding) for case in cases]
+    lease = eviction.Lease(folder, keys)
+    entries = {key: _Entry(folder / key, case, task, coding, lease) for key, case in zip(keys, cases, strict=True)}
+    facts = {key: found for key, entry in entries.items() if (found := entry.open())}
+    missing = {key: entry for key, entry in entries.items() if key not in facts}
+    pool = ThreadPoolExecutor(worker_count([entry.case for entry in missing.values()], task))
     try:
-        jobs = {entry: pool.submit(_build, entry, case, task, coding) for entry, case in missing.items()}
-        prepared = []
-        for entry, case, subject in zip(entries, cases, subjects, strict=True):
-            prepared.append(subject or _subject(entry, case.id, jobs[entry].result()))
+        jobs = {key: pool.submit(entry.build) for key, entry in missing.items()}
+        for key in keys:
+            if key not in facts:
+                facts[key] = jobs[key].result()
+                if len(facts) % _BUILDS_BETWEEN_TRIMS == 0:
+                    eviction.trim(folder, limit)
             on_done()
     finally:
         pool.shutdown(cancel_futures=True)
-    return prepared
+    eviction.trim(folder, limit)
+    return [entries[key].subject(case.id, facts[key]) for key, case in zip(keys, cases, strict=True)]
 
 
 def worker_count(cases: Sequence[Case], task: Task) -> int:
     """How many of `cases` to hold in memory at once: one for each core, or fewer if they are very large."""
     frames = (frame_of(case, task) for case in cases)
     largest = max((math.prod(shape) for frame in frames for shape in (frame.shape, frame.grid.shape)), default=1)
-    return max(1, min(os.cpu_count() or 1, 8, _VOXELS_AT_ONCE // largest))
+    return max(1, min(files.cores(), 8, _VOXELS_AT_ONCE // largest))
 
 
-def _entry(case: Case, task: Task, coding: Coding) -> Path:
+def _key(case: Case, task: Task, coding: Coding) -> str:
     if problems := case.problems(task.channels, labelled=True):
         raise UserError("\n".join(problems))
     try:
@@ -64,42 +79,80 @@ def _entry(case: Case, task: Task, coding: Coding) -> Path:
         raise UserError(f"{error.filename}: no such file") from error
     sources = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     roles = [(name, case.files.index(path)) for name, path in case.channels.items()]
-    settings = (
-        VERSION,
-        task.channels,
-        task.spacing,
-        task.grid_channel,
-        records.describe(task.preprocessing),
-        coding.values,
-        coding.ignore,
-    )
-    key = hashlib.sha256(json.dumps([sources, roles, settings]).encode()).hexdigest()
-    return files.cache_folder() / "scans" / key[:32]
+    settings = VERSION, records.field_names(Traits), records.describe(replace(task, coding=coding, overruled=None))
+    return hashlib.sha256(json.dumps([sources, roles, settings]).encode()).hexdigest()[:32]
 
 
-def _subject(entry: Path, case_id: str, class_counts: Sequence[int]) -> Subject:
-    image, brain, label = (entry / f"{name}.npy" for name in _ARRAYS)
-    return Subject(case_id, image, brain, label, tuple(class_counts))
+@dataclass(frozen=True)
+class _Facts:
+    """What is kept of a subject besides its arrays."""
+
+    shape: tuple[int, ...]
+    class_counts: tuple[int, ...]
+    traits: Traits
+    signature: str
 
 
-def _open(entry: Path, case_id: str) -> Subject | None:
-    try:
-        subject = _subject(entry, case_id, json.loads((entry / "class_counts.json").read_bytes()))
-        whole = subject.image.shape[:3] == subject.brain.shape == subject.label.shape
-    except (OSError, EOFError, ValueError, TypeError):
-        return None
-    return subject if whole else None
+@dataclass(frozen=True)
+class _Entry:
+    """A case's folder in the cache, and all that is needed to fill it again."""
 
+    folder: Path
+    case: Case
+    task: Task
+    coding: Coding
+    lease: eviction.Lease
 
-def _build(entry: Path, case: Case, task: Task, coding: Coding) -> tuple[int, ...]:
-    # Two processes that build one entry write the same bytes, so they need no lock.
-    subject = load_subject(case, task, coding)
-    try:
+    def subject(self, case_id: str, facts: _Facts) -> Subject:
+        image, brain, label = (partial(self._array, name, facts) for name in _ARRAYS)
+        return Subject(case_id, image, brain, label, facts.class_counts, facts.traits, facts.signature)
+
+    def open(self) -> _Facts | None:
+        """None unless the entry is whole."""
+        try:
+            facts = records.restore(_Facts, json.loads((self.folder / "facts.json").read_bytes()))
+            whole = isinstance(facts, _Facts) and all(self._map(name).shape[:3] == facts.shape for name in _ARRAYS)
+        except (*_DAMAGE, UserError):
+            return None
+        with suppress(OSError):
+            os.utime(self.folder)  # Eviction goes by this.
+        return facts if whole else None
+
+    def build(self) -> _Facts:
+        subject, facts = self._load()
+        try:
+            self._write(subject, facts)
+        except FileNotFoundError:
+            pass  # The cache is being deleted, and `_array` recovers from that.
+        except OSError as error:
+            raise UserError(f"{self.folder}: cannot write to the cache ({error}); JAXSEG_CACHE moves it") from error
+        return facts
+
+    def _map(self, name: str) -> np.ndarray:
+        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
+
+    def _array(self, name: str, expected: _Facts) -> np.ndarray:
+        with suppress(*_DAMAGE):
+            return self._map(name)
+        subject, facts = self._load()
+        require(
+            replace(facts, traits=expected.traits) == expected,
+            f"case {self.case.id}: its files were changed during the run, and its copy in {self.folder} is gone",
+        )
+        with suppress(OSError):  # Reading the files each time is slow, but better than losing the run.
+            self._write(subject, facts)
+        return getattr(subject, name)
+
+    def _load(self) -> tuple[Subject, _Facts]:
+        subject = load_subject(self.case, self.task, self.coding)
+        signature = identity.signature(subject.image, subject.brain)
+        return subject, _Facts(subject.brain.shape, subject.class_counts, subject.traits, signature)
+
+    def _write(self, subject: Subject, facts: _Facts) -> None:
+        # Two processes that build one entry write the same bytes, so they need no lock.
+        self.lease.renew()
         for name in _ARRAYS:
-            with files.atomic(entry / f"{name}.npy") as partial:
-                np.save(partial, getattr(subject, name))
-        with files.atomic(entry / "class_counts.json") as partial:
-            partial.write_text(json.dumps(subject.class_counts))
-    except OSError as error:
-        raise UserError(f"{entry}: cannot write to the cache ({error}); JAXSEG_CACHE moves it") from error
-    return subject.class_counts
+            with files.atomic(self.folder / f"{name}.npy") as path:
+                np.save(path, getattr(subject, name))
+        with files.atomic(self.folder / "facts.json") as path:
+            path.write_text(json.dumps(records.describe(facts)))

@@ -1,7 +1,7 @@
 """What a model is trained to do, and the arrays it is trained on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -53,7 +53,7 @@ _Array = TypeVar("_Array")
 
 
 class _Mapped(Generic[_Array]):
-    """A field that takes an array, or the path of a .npy file that it maps on each reading.
+    """A field that takes an array, or a function that maps it from a file on each reading.
 
     A map holds a file descriptor for as long as it lives, and thousands of subjects would run out of them.
     """
@@ -61,14 +61,14 @@ class _Mapped(Generic[_Array]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __set__(self, instance: object, value: _Array | Path) -> None:
+    def __set__(self, instance: object, value: _Array | Callable[[], _Array]) -> None:
         vars(instance)[self._name] = value
 
     def __get__(self, instance: object, owner: type) -> _Array:
         if instance is None:
             raise AttributeError(self._name)  # tells the dataclass that the field has no default
         value = vars(instance)[self._name]
-        return np.load(value, mmap_mode="r") if isinstance(value, Path) else value
+        return value() if callable(value) else value
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,8 @@ class Subject:
     class_counts: tuple[int, ...]  # type: ignore[misc]
     """Brain voxels of each class."""
     traits: Traits = field(default_factory=Traits)
+    signature: str = ""
+    """Its `identity.signature`, if it comes from the cache."""
 
     def seen_by(self, task: Task) -> Self:
         """As `Scan.seen_by`. A subject is prepared for one task."""
