@@ -8,7 +8,7 @@ from pathlib import Path
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg predict", description=__doc__)
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="a case folder, a folder of cases or a CSV manifest")
+    add("inputs", nargs="+", type=Path, metavar="INPUT", help="a case, a folder of cases or a CSV manifest")
     add("--model", type=Path, action="append", required=True, metavar="RUN", help="repeat it for an ensemble")
     add("--out", type=Path, required=True, metavar="DIR", help="gets <case>.nii.gz for each case")
     add("--config", action="append", default=[], help="the config file that defines a network of your own")
@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--probabilities", action="store_true", help="also write DIR/probabilities/<case>.nii.gz, a volume a class")
     add("--uncertainty", action="store_true", help="also write DIR/uncertainty/<case>.nii.gz: entropy, from 0 to 1")
     add("--volumes", action="store_true", help="also write DIR/volumes.csv, with each region's volume in ml")
+    add("--allow-unfamiliar", action="store_true", help="also segment scans of another kind than the model's")
     return parser
 
 
@@ -29,23 +30,30 @@ def main(argv: list[str] | None = None) -> int:
     from jaxseg.data import codings
     from jaxseg.devices import runtime
     from jaxseg.devices.parallel import Team
-    from jaxseg.inference import batch
+    from jaxseg.inference.batch import Batch, find_jobs
+    from jaxseg.inference.folder import MAPS, Folder
     from jaxseg.inference.segmenter import Segmenter
     from jaxseg.storage import models as stored
 
     configs = tuple(config.load(name) for name in args.config)
     models = [stored.load(path, configs) for path in args.model]
-    outputs = batch.Outputs(args.out, args.probabilities, args.uncertainty, args.volumes)
-    jobs = batch.plan(args.inputs, models[0].task, outputs, args.labels)
-    for coding in dict.fromkeys(job.coding for job in jobs):
+    jobs, maps = find_jobs(args.inputs, models[0].task, args.labels), [kind for kind in MAPS if getattr(args, kind)]
+    for coding in dict.fromkeys(job.coding for job in jobs.values()):
         print(f"Labels: {codings.describe(coding)}", flush=True)
+    batch = Batch(jobs, Folder(args.out), maps, args.volumes, args.allow_unfamiliar)
+    cases = batch.plan(args.inputs)
 
-    runtime.start(min(len(jobs), runtime.cpu_devices_for_scans()))
-    team = Team(Team.on_this_host().devices[: len(jobs)])
-    segmenter = Segmenter(models, team, args.mirror, args.probabilities or args.uncertainty, raw=args.raw)
+    most_devices = max(len(cases), 1)
+    runtime.start(min(most_devices, runtime.cpu_devices_for_scans()))
+    team = Team(Team.on_this_host().devices[:most_devices])
+    segmenter = Segmenter(models, team, args.mirror, bool(maps), raw=args.raw)
     with progress.bar("predicting") as show, runtime.memory_advice("predict on a device with more memory"):
-        failures = batch.run(jobs, segmenter, outputs, lambda done: show(done / len(jobs), f"{done}/{len(jobs)}"))
-    for failure in failures:
-        print(f"error: {failure}", file=sys.stderr)
-    print(f"Segmented {len(jobs) - len(failures)} of {len(jobs)} cases into {args.out}")
-    return 2 if failures else 0
+        batch.run(cases, segmenter, lambda done: show(done / len(cases), f"{done}/{len(cases)}"))
+
+    for error in batch.errors:
+        print(f"error: {error}", file=sys.stderr)
+    kept = f", and kept the corrected masks of {len(batch.kept)}" if batch.kept else ""
+    print(f"Segmented {len(batch.written)} of {len(jobs)} cases into {args.out}{kept}")
+    if seen := sum(bool(batch.trained_on[case_id]) for case_id in batch.written):
+        print(f"The model was trained on {seen} of these cases, so their masks flatter it")
+    return 2 if batch.errors else 0

@@ -1,10 +1,12 @@
 """From case files to segmentation files, with reading and writing overlapping the network."""
 
+import logging
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +17,15 @@ from jaxseg.data.cases import Case
 from jaxseg.data.layouts import find_inputs
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
+from jaxseg.inference import remarks, volume_table
+from jaxseg.inference.folder import Corrected, Folder
 from jaxseg.inference.segmenter import Segmentation, Segmenter
-from jaxseg.metrics.tables import write_csv
+from jaxseg.inference.stamps import File, State
 
 _VOXELS_AHEAD = 2**26
 """Scans are read ahead only while those waiting hold fewer voxels than this."""
+
+_log = logging.getLogger("jaxseg")
 
 
 @dataclass(frozen=True)
@@ -28,124 +34,165 @@ class Job:
     coding: Coding
 
 
-@dataclass(frozen=True)
-class Outputs:
-    folder: Path
-    probabilities: bool = False
-    uncertainty: bool = False
-    volumes: bool = False
-
-    def path(self, case_id: str, kind: str = "") -> Path:
-        return self.folder / kind / f"{case_id}.nii.gz"
-
-    @property
-    def table(self) -> Path:
-        return self.folder / "volumes.csv"
-
-    def all_paths(self, case_id: str) -> list[Path]:
-        maps = [self.path(case_id, kind) for kind in ("probabilities", "uncertainty") if getattr(self, kind)]
-        return [self.path(case_id), *maps, *([self.table] if self.volumes else [])]
-
-
-def plan(inputs: Sequence[Path], task: Task, outputs: Outputs, labels: str | None) -> list[Job]:
-    """The cases and the coding of each, once it is certain that writing them would destroy nothing."""
-    jobs = []
-    for path in inputs:
-        dataset = find_inputs(path, task, labels)
-        jobs += [Job(case, dataset.coding or task.coding) for case in dataset.cases]
+def find_jobs(inputs: Sequence[Path], task: Task, labels: str | None) -> dict[str, Job]:
+    """The cases by id, and the coding to write for each."""
+    datasets = [find_inputs(path, task, labels) for path in inputs]
+    jobs = [Job(case, dataset.coding or task.coding) for dataset in datasets for case in dataset.cases]
     twice = [name for name, count in Counter(job.case.id.casefold() for job in jobs).items() if count > 1]
     require(
         not twice, f"more than one input holds a case named {', '.join(twice[:3])}; predict them into separate folders"
     )
-    sources = {path.resolve() for path in (*inputs, *(path for job in jobs for path in job.case.files))}
-    for job in jobs:
-        for path in outputs.all_paths(job.case.id):
-            require(path.resolve() not in sources, f"{path} is an input; choose another --out")
-        path = outputs.path(job.case.id)
+    return {job.case.id: job for job in jobs}
+
+
+@dataclass
+class Batch:
+    """One call's cases, and what has become of them."""
+
+    jobs: dict[str, Job]
+    folder: Folder
+    maps: Sequence[str] = ()
+    volumes: bool = False
+    allow_unfamiliar: bool = False
+    written: list[str] = field(default_factory=list, init=False)
+    kept: list[str] = field(default_factory=list, init=False)
+    errors: list[str] = field(default_factory=list, init=False)
+    trained_on: dict[str, bool | None] = field(default_factory=dict, init=False)
+
+    def plan(self, inputs: Sequence[Path]) -> list[Case]:
+        """The cases to segment, once it is certain that writing them would destroy nothing."""
+        folder = self.folder
+        sources = {path.resolve() for path in (*inputs, *(p for job in self.jobs.values() for p in job.case.files))}
+        for path in (folder.path(case_id, kind) for case_id in self.jobs for kind in ("", *self.maps)):
+            for each in (path, path.with_suffix("")):
+                require(each.resolve() not in sources, f"{each} is an input; choose another --out")
         require(
-            not path.exists() or _is_ours(path), f"{path} exists and is not jaxseg's prediction; choose another --out"
+            not (self.volumes and self._table_is_theirs()),
+            f"{folder.table} is not as jaxseg wrote it, so it is not replaced; rename it, or choose another --out",
         )
-    if outputs.volumes and outputs.table.exists():
-        header = outputs.table.read_bytes().partition(b"\n")[0].strip()
-        require(header.endswith(b"_ml"), f"{outputs.table} exists and is not jaxseg's; choose another --out")
-    outputs.folder.mkdir(parents=True, exist_ok=True)
-    return jobs
+        folder.root.mkdir(parents=True, exist_ok=True)
+        theirs = {case: masks[0] for case in self.jobs if (masks := folder.masks(case)) and not masks[0].is_ours}
+        # Among predictions, a mask without our marks is one that an editor has saved.
+        foreign = theirs and not folder.holds_predictions()
+        for case_id, mask in theirs.items():
+            if foreign:
+                self.errors.append(f"{mask.path} is not as jaxseg wrote it, and is kept; choose another --out")
+            else:
+                self._keep(case_id, mask)
+        return [job.case for case_id, job in self.jobs.items() if case_id not in theirs]
 
-
-def _is_ours(path: Path) -> bool:
-    try:
-        return nifti.read_labels(path).coding is not None
-    except UserError:
-        return False
-
-
-def run(jobs: Sequence[Job], segmenter: Segmenter, outputs: Outputs, on_done: Callable[[int], None]) -> list[str]:
-    """Segment every case that can be, and return what is wrong with each of the others."""
-    task, coding_of = segmenter.models[0].task, {job.case.id: job.coding for job in jobs}
-    failures: list[str] = []
-    rows: list[list[str | float]] = []
-    writing: deque[Future[list[str | float]]] = deque()
-
-    def finish_writing(leave: int) -> None:
-        while len(writing) > leave:
-            try:
-                rows.append(writing.popleft().result())
-            except (UserError, OSError) as error:
-                failures.append(str(error))
-            on_done(len(rows) + len(failures))
-
-    with ThreadPoolExecutor(min(len(segmenter.team), 8)) as readers, ThreadPoolExecutor(2) as writers:
-        scans = _read([job.case for job in jobs], segmenter, readers, failures.append)
-        for scan, segmentation in segmenter.segment(scans):
-            writing.append(writers.submit(_write, scan, segmentation, coding_of[scan.id], outputs))
-            finish_writing(len(segmenter.team) if scan.brain.size < _VOXELS_AHEAD // 2 else 0)
-            del scan, segmentation
-        finish_writing(0)
-    for case_id in coding_of.keys() - {row[0] for row in rows}:
-        # An earlier model's answer must not pass for this one's.
-        if (stale := outputs.path(case_id)).exists():
-            stale.replace(stale.with_name(f"{stale.name}.old"))
-    if outputs.volumes:
-        write_csv(outputs.table, [["case", *(f"{region}_ml" for region, _ in task.coding.regions)], *rows])
-    return failures
-
-
-def _read(
-    cases: Sequence[Case], segmenter: Segmenter, readers: ThreadPoolExecutor, fail: Callable[[str], None]
-) -> Iterator[prepare.Scan]:
-    task, spare, ahead = segmenter.models[0].task, segmenter.spare_channels, 2 * len(segmenter.team)
-    waiting: deque[tuple[Future[prepare.Scan], int]] = deque()
-
-    def oldest() -> Iterator[prepare.Scan]:
+    def run(self, cases: Sequence[Case], segmenter: Segmenter, on_done: Callable[[int], None]) -> None:
+        """Segment every case that can be."""
+        self._settle()
         try:
-            yield waiting.popleft()[0].result()
-        except (UserError, OSError) as error:
-            fail(str(error))
+            self._segment(cases, segmenter, on_done)
+        finally:
+            self._settle()
+        if self._table_is_theirs():
+            tell = self.errors.append if self.volumes else _log.warning
+            tell(f"{self.folder.table} is not as jaxseg wrote it, so it is kept, and may not describe these masks")
 
-    for case in cases:
+    def _table_is_theirs(self) -> bool:
+        return self.folder.table.exists() and volume_table.read(self.folder.table) is None
+
+    def _settle(self) -> None:
+        self.folder.settle({case_id: job.coding for case_id, job in self.jobs.items()}, self.volumes)
+
+    def _keep(self, case_id: str, mask: File) -> None:
         try:
-            voxels = math.prod(prepare.frame_of(case, task, spare).shape)
-        except (UserError, OSError) as error:
-            fail(str(error))
-            continue
-        while waiting and (len(waiting) > ahead or voxels + sum(size for _, size in waiting) > _VOXELS_AHEAD):
-            yield from oldest()
-        waiting.append((readers.submit(prepare.load_scan, case, task, spare), voxels))
-    while waiting:
-        yield from oldest()
-
-
-def _write(scan: prepare.Scan, segmentation: Segmentation, coding: Coding, outputs: Outputs) -> list[str | float]:
-    """Returns the case's row of the volume table."""
-    classes, like = restore.labels_on_grid(segmentation.labels, scan), scan.frame.header
-    nifti.write(outputs.path(scan.id), codings.encode(classes, coding), like, coding)
-    if (probabilities := segmentation.probabilities) is not None:
-        if outputs.probabilities:
-            nifti.write(
-                outputs.path(scan.id, "probabilities"), restore.probabilities_on_grid(probabilities, scan), like
+            nifti.read_labels(mask.path)
+        except UserError as error:
+            self.errors.append(f"{error}; it is kept, so move it away to predict its case")
+        else:
+            self.kept.append(case_id)
+            why = (
+                "was changed after it was predicted" if mask.state == State.CHANGED else "was saved by another program"
             )
-        if outputs.uncertainty:
-            entropy = entr(probabilities).sum(-1) / np.float32(np.log(len(coding.classes)))
-            nifti.write(outputs.path(scan.id, "uncertainty"), restore.map_on_grid(entropy, scan, 0), like)
-    counts = np.bincount(classes[classes > 0], minlength=len(coding.classes))
-    return [scan.id, *(round(float(counts[list(region)].sum() * scan.voxel_ml), 3) for _, region in coding.regions)]
+            _log.warning(f"{mask.path}: kept, as it {why}; move it away to predict its case again")
+
+    def _fail(self, case_id: str, message: str) -> None:
+        self.errors.append(message)
+        try:
+            self.folder.withdraw(case_id)
+        except OSError as error:
+            self.errors.append(str(error))
+
+    @contextmanager
+    def _attempt(self, case_id: str) -> Iterator[None]:
+        try:
+            yield
+        except Corrected as corrected:
+            self._keep(case_id, corrected.mask)
+        except (UserError, OSError) as error:
+            self._fail(case_id, str(error))
+        except MemoryError:
+            self._fail(case_id, f"case {case_id}: out of memory; predict it alone, or on a machine with more")
+
+    def _segment(self, cases: Sequence[Case], segmenter: Segmenter, on_done: Callable[[int], None]) -> None:
+        writing: deque[tuple[str, Future[None]]] = deque()
+        position = {case.id: index for index, case in enumerate(cases, 1)}
+
+        def finish_writing(leave: int) -> None:
+            while len(writing) > leave:
+                case_id, written = writing.popleft()
+                with self._attempt(case_id):
+                    written.result()
+                on_done(position[case_id])
+
+        def failed(scan: prepare.Scan, message: str) -> None:
+            self._fail(scan.id, f"case {scan.id}: {message}")
+
+        with ThreadPoolExecutor(min(len(segmenter.team), 8)) as readers, ThreadPoolExecutor(2) as writers:
+            for scan, segmentation in segmenter.segment(self._read(cases, segmenter, readers), on_failure=failed):
+                writing.append((scan.id, writers.submit(self._write, scan, segmentation)))
+                finish_writing(len(segmenter.team) if scan.brain.size < _VOXELS_AHEAD // 2 else 0)
+                del scan, segmentation
+            finish_writing(0)
+
+    def _read(self, cases: Sequence[Case], segmenter: Segmenter, readers: ThreadPoolExecutor) -> Iterator[prepare.Scan]:
+        task, *others = (model.task for model in segmenter.models)
+        spare, ahead = segmenter.spare_channels, 2 * len(segmenter.team)
+        waiting: deque[tuple[str, Future[prepare.Scan], int]] = deque()
+
+        def load(case: Case) -> prepare.Scan:
+            scan = prepare.load_scan(case, task, spare, others=others)
+            remarks.vet(scan, segmenter.models, self.allow_unfamiliar, "--allow-unfamiliar")
+            self.trained_on[case.id] = remarks.trained_on(scan, case.patient, segmenter.models)
+            return scan
+
+        def oldest() -> Iterator[prepare.Scan]:
+            with self._attempt(waiting[0][0]):
+                yield waiting.popleft()[1].result()
+
+        for case in cases:
+            with self._attempt(case.id):
+                voxels = math.prod(prepare.frame_of(case, task, spare).shape)
+                while waiting and (len(waiting) > ahead or voxels + sum(size for *_, size in waiting) > _VOXELS_AHEAD):
+                    yield from oldest()
+                waiting.append((case.id, readers.submit(load, case), voxels))
+        while waiting:
+            yield from oldest()
+
+    def _write(self, scan: prepare.Scan, segmentation: Segmentation) -> None:
+        coding, like = self.jobs[scan.id].coding, scan.frame.header
+        classes = restore.labels_on_grid(segmentation.labels, scan)
+        note = {
+            "trained_on": self.trained_on[scan.id],
+            "ml": volume_table.measure(classes, coding, scan.voxel_ml),
+            "removed": remarks.tell_removed(scan, segmentation.removed),
+        }
+        checksum = self.folder.put_mask(scan.id, codings.encode(classes, coding), like, coding, note)
+        for kind in self.maps:
+            assert segmentation.probabilities is not None
+            try:
+                self.folder.put_map(scan.id, kind, _map(kind, segmentation.probabilities, scan), like, checksum)
+            except UserError as error:
+                self.errors.append(str(error))
+        self.written.append(scan.id)
+
+
+def _map(kind: str, probabilities: np.ndarray, scan: prepare.Scan) -> np.ndarray:
+    if kind == "probabilities":
+        return restore.probabilities_on_grid(probabilities, scan)
+    entropy = entr(probabilities).sum(-1) / np.float32(np.log(probabilities.shape[-1]))
+    return restore.map_on_grid(entropy, scan, 0)
