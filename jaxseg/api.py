@@ -1,8 +1,12 @@
-"""jaxseg from a notebook or a script. A mistake of yours raises `UserError`."""
+"""jaxseg from a notebook or a script. A mistake of yours raises `UserError`.
+
+Nothing here changes the settings of the process that calls it.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +14,7 @@ import nibabel
 import numpy as np
 
 from jaxseg import config as configs
+from jaxseg.commands import apart
 from jaxseg.config import Config
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import channel_name
@@ -17,6 +22,7 @@ from jaxseg.data.task import Coding
 from jaxseg.devices import runtime, signals
 from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError, require
+from jaxseg.inference import remarks
 from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.metrics.cohorts import COHORTS
 from jaxseg.metrics.pairs import score_files
@@ -37,6 +43,7 @@ class Predictor:
     """A trained model, or an ensemble. Answers lie on the input's grid: arrays for arrays, and else nibabel images."""
 
     _segmenter: Segmenter
+    """It gets its device when it is used, so that loading does not fix JAX's devices."""
 
     def __repr__(self) -> str:
         return f"<Predictor from {', '.join(self.channels)} to {codings.describe(self.coding)}>"
@@ -51,21 +58,37 @@ class Predictor:
         return self._segmenter.models[0].task.coding
 
     def segment(
-        self, channels: Channels, *, affine: np.ndarray | None = None, mirror: bool = False, raw: bool = False
+        self,
+        channels: Channels,
+        *,
+        affine: np.ndarray | None = None,
+        mirror: bool = False,
+        raw: bool = False,
+        allow_unfamiliar: bool = False,
     ) -> Any:
         """Labels in `coding`, from intensities as scanned. Arrays need the `affine` that places them."""
-        scan, found = self._find(channels, affine, mirror=mirror, raw=raw)
+        scan, found = self._find(channels, affine, allow_unfamiliar, mirror=mirror, raw=raw)
+        remarks.tell_removed(scan, found.removed)
         values = codings.encode(restore.labels_on_grid(found.labels, scan), self.coding)
         return values if affine is not None else nifti.image_of(values, scan.frame.header, self.coding)
 
-    def probabilities(self, channels: Channels, *, affine: np.ndarray | None = None, mirror: bool = False) -> Any:
+    def probabilities(
+        self,
+        channels: Channels,
+        *,
+        affine: np.ndarray | None = None,
+        mirror: bool = False,
+        allow_unfamiliar: bool = False,
+    ) -> Any:
         """`[x, y, z, class]`, in the order of `coding.classes`."""
-        scan, found = self._find(channels, affine, mirror=mirror, raw=True, keep_probabilities=True)
+        scan, found = self._find(channels, affine, allow_unfamiliar, mirror=mirror, raw=True, keep_probabilities=True)
         assert found.probabilities is not None
         values = restore.probabilities_on_grid(found.probabilities, scan)
         return values if affine is not None else nifti.image_of(values, scan.frame.header)
 
-    def _find(self, channels: Channels, affine: Any, **options: Any) -> tuple[prepare.Scan, Segmentation]:
+    def _find(
+        self, channels: Channels, affine: Any, allow_unfamiliar: bool, **options: Any
+    ) -> tuple[prepare.Scan, Segmentation]:
         if isinstance(channels, np.ndarray):
             require(
                 channels.shape[3:] == (len(self.channels),),
@@ -77,13 +100,15 @@ class Predictor:
         )
         given = {channel_name(name): volume for name, volume in channels.items()}
         require(len(given) == len(channels), f"some of {', '.join(channels)} name the same channel")
-        segmenter = replace(self._segmenter, **options)
-        task = segmenter.models[0].task
+        segmenter = replace(self._segmenter, team=Team(Team.on_this_host().devices[:1]), **options)
+        task, *others = (model.task for model in segmenter.models)
         wanted = prepare.needed_channels(given, task, segmenter.spare_channels)
         require(given.keys() >= set(wanted), f"the model takes {', '.join(task.channels)}, but got {', '.join(given)}")
         headers = {name: _header(given[name], name, affine) for name in wanted}
         with runtime.memory_advice("predict on a device with more memory"):
-            return next(segmenter.segment([prepare.scan_of("given", prepare.Frame.of(headers, task), task)]))
+            scan = prepare.scan_of("given", prepare.Frame.of(headers, task), task, others=others)
+            remarks.vet(scan, segmenter.models, allow_unfamiliar, "allow_unfamiliar=True")
+            return next(segmenter.segment([scan]))
 
 
 @dataclass(frozen=True)
@@ -116,21 +141,24 @@ def train(
     sources = Path(data), _path(val), labels, held_out, folds, _path(splits)
     request = Request(config, *sources, steps, minutes, seed, _path(start_from), tuple(settings))
     given = config if isinstance(config, Config) else configs.load(config)
-    runtime.start(runtime.cpu_devices_for(configs.adjust(given, settings).sampler.batch))
+    devices = runtime.cpu_devices_for(configs.adjust(given, settings).sampler.batch)
+    folder, dice = apart.call(partial(_train, request, _path(out), started), devices)
+    return Run(folder, dice, load(folder, config=given))
+
+
+def _train(request: Request, out: Path | None, started: float) -> tuple[Path, dict[str, float]]:
     try:
-        outcome = run.train(request, _path(out), started)
+        outcome = run.train(request, out, started)
     except signals.Stopped as stop:
         raise KeyboardInterrupt(f"{stop}; to resume, repeat the call with out={str(stop.folder)!r}") from None
-    return Run(outcome.folder, outcome.dice, load(outcome.folder, config=config))
+    return outcome.folder, outcome.dice
 
 
 def load(*runs: Location, config: Location | Config | None = None) -> Predictor:
     """Open a run or its model folder; several make an ensemble. `config` defines a network of your own."""
     require(runs, "name at least one run")
     own = () if config is None else (config if isinstance(config, Config) else configs.load(config),)
-    members = [models.load(Path(each), own) for each in runs]
-    runtime.start(1)
-    return Predictor(Segmenter(members, Team(Team.on_this_host().devices[:1])))
+    return Predictor(Segmenter([models.load(Path(each), own) for each in runs], Team(())))
 
 
 def score(
@@ -143,7 +171,7 @@ def score(
     lesionwise: str | None = None,
 ) -> dict[str, dict[str, float]]:
     """Each region's scores by name, as `jaxseg evaluate` gives them. `labels` is the truth's coding."""
-    require(lesionwise in (None, *COHORTS), f"lesionwise names a cohort: {', '.join(COHORTS)}")
+    require(lesionwise in (None, *COHORTS), f"lesionwise is one of {', '.join(COHORTS)}")
     true, predicted = (
         nifti.labels_of(_header(volume, name, affine))
         for volume, name in ((truth, "truth"), (prediction, "prediction"))

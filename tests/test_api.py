@@ -2,7 +2,11 @@
 
 import csv
 import json
+import os
 import shutil
+import subprocess
+import sys
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
@@ -10,8 +14,10 @@ import pytest
 
 from jaxseg import api
 from jaxseg.data import phantoms
+from jaxseg.data.traits import Profile
 from jaxseg.errors import UserError
-from tests.support import SHAPE, jaxseg
+from jaxseg.storage import models
+from tests.support import ROOT, SHAPE, jaxseg
 
 CASE, CHANNELS = "phantom_000", ("flair", "t1", "t1ce", "t2")
 SMALL = ["network.widths=8,8", "sampler.patch=16", "sampler.batch=2", "sampler.steps_per_epoch=50"]
@@ -59,6 +65,44 @@ def test_images_paths_and_arrays_agree_and_are_left_alone(run, scan):
     turned = {name: nib.as_closest_canonical(image) for name, image in scan.items()}
     np.testing.assert_array_equal(model.segment(turned).dataobj, expected[::-1, ::-1])
     assert api.score(expected > 0, expected > 0, labels="binary", affine=affine)["lesion"]["dice"] == 1
+
+
+HOST = """
+import logging, os, signal, sys
+import jax
+
+def settings():
+    loggers = [(each.level, each.propagate, each.handlers[:]) for each in (logging.root, logging.getLogger("jaxseg"))]
+    return dict(os.environ), dict(jax.config.values), loggers, list(map(signal.getsignal, signal.valid_signals()))
+
+before, (folder, data, *small) = settings(), sys.argv[1:]
+from jaxseg import api
+model = api.load(folder)
+assert api.train("unet", data, out=folder, steps=150, settings=small).dice
+assert settings() == before
+jax.config.update("jax_num_cpu_devices", 3)
+before, files = settings(), data + "/phantom_000/phantom_000_{}.nii.gz"
+api.score(model.segment({c: files.format(c) for c in model.channels}), files.format("seg"), labels=model.coding)
+assert settings() == before and jax.device_count() == 3
+"""
+
+
+def test_a_script_keeps_its_settings_and_the_choice_of_its_devices(run, phantom_folder, tmp_path):
+    (tmp_path / "script.py").write_text(HOST)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    command = [sys.executable, tmp_path / "script.py", run.folder, phantom_folder, *SMALL]
+    subprocess.run(command, env=environment | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}, check=True)
+
+
+def test_an_unfamiliar_scan_is_refused_unless_allowed(run, scan, monkeypatch):
+    monkeypatch.setattr(Profile, "objection", lambda *_: "it has a skull")
+    stored = replace(models.load(run.folder), profile=Profile())
+    monkeypatch.setattr(models, "load", lambda *_: stored)
+    model = api.load(run.folder)
+    for call in (model.segment, model.probabilities):
+        with pytest.raises(UserError, match=r"a skull.*allow_unfamiliar"):
+            call(scan)
+    assert np.any(model.segment(scan, allow_unfamiliar=True).dataobj)
 
 
 def test_mistakes_are_named(run, scan, phantom_folder):
