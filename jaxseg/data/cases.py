@@ -1,7 +1,8 @@
 """A case's files, and the names that channels and patients go by in every layout."""
 
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,7 +19,39 @@ CHANNELS = {
 """The channels that file names can identify, in the order a model takes them, each with its other names."""
 BRATS_CHANNELS = ("flair", "t1", "t1ce", "t2")
 
-_PATIENT = re.compile(r"(brats-[a-z-]+-\d+)-\d+|(brats1[789]_.+_.+)_\d+|(sub-[a-z0-9]+)_.+", re.IGNORECASE)
+CT_CHANNELS = ("ct", "ncct", "cta")
+
+_PERSON = r"(?:p|pt|pat|patient|sub|subj|subject|training)[-_ ]?\d+"
+_PATIENT = re.compile(
+    "|".join(
+        (
+            r"(brats-[a-z-]+-\d+)-\d+",
+            r"(brats1[789]_.+_.+)_\d+",
+            r"(sub-[a-z0-9]+)_.+",
+            r"(upenn-gbm-\d+)_\d+",
+            rf"((?:.*[-_ ])?{_PERSON})[-_. ](?:\d\d?|(?:19|20)\d\d)",
+        )
+    ),
+    re.IGNORECASE,
+)
+_VISIT = re.compile(
+    r"""(?:^|[-_. ]|(?<=\d))
+    (?: (?:tp|time[-_ ]?point|ses|session|visit|week|month)[-_ ]?(?:\d+[a-z]?|[a-z]\b|(?<=-)[a-z0-9]+)
+      | baseline | (?:follow[-_ ]?up|recurrence|retest|rescan)[-_ ]?\d*
+      | (?:pre|post)[-_ ]?(?:op|operative|surgery|treatment|rt) )
+    (?=$|[-_. ])""",
+    re.IGNORECASE | re.VERBOSE,
+)
+"""Words that name a time point wherever they stand."""
+_TRAILING_VISIT = re.compile(
+    r"""(?<=\d)
+    (?: [-_. ]? (?:t|v|fu|time|scan|study|exam|mri?|wk?|m|mo|d|day|y|yr|year)[-_ ]?\d\d?
+      | [-_. ] (?: bl | fu(?:\d+[a-z]?)? | pre | post | test | (?:mr_)?d(?:ay)?[-_]?\d+ | \d+(?:d|wk?|m|mo|y|yr)
+                 | (?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d ) )$""",
+    re.IGNORECASE | re.VERBOSE,
+)
+"""Short forms and dates, which do so only after a person's number: brain_scan_01 and brain_scan_02 are two people."""
+_PLACE = re.compile(r"(?:site|cent(?:er|re)|hospital|scanner|batch|cohort|group|dataset|task)[-_ ]?\d+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,11 +79,12 @@ class Case:
         paths += [path.with_suffix(halves[path.suffix]) for path in paths if path.suffix in halves]
         return tuple(dict.fromkeys(paths))
 
-    def problems(self, channels: Iterable[str], *, labelled: bool) -> list[str]:
+    def problems(self, channels: Collection[str], *, labelled: bool) -> list[str]:
         """What can be seen to be wrong without opening a file."""
         found = [*self.faults, *(self.label_faults if labelled else ())]
         if missing := [name for name in channels if name not in self.channels]:
-            found.append(f"no {' or '.join(missing)} channel (found: {', '.join(self.channels) or 'none'})")
+            present = ", ".join(self.channels) or "none"
+            found.append(f"no {' or '.join(missing)} channel (needed: {', '.join(channels)}; found: {present})")
         if labelled and self.label is None:
             found.append("no label file")
         where = f" in {self.files[0].parent}" if found and self.files else ""
@@ -82,10 +116,28 @@ def in_model_order(channels: Iterable[str]) -> tuple[str, ...]:
     return (*(name for name in CHANNELS if name in present), *sorted(present - CHANNELS.keys()))
 
 
+def normalisations_by_name(channels: Iterable[str]) -> dict[str, str]:
+    """For `Dataset.normalisations`: the channels that have CT among the words of their names."""
+    return {name: "ct" for name in channels if set(re.findall("[a-z]+", name)) & set(CT_CHANNELS)}
+
+
 def patient_of(case_id: str) -> str:
-    """The id without its time point or session, for ids in the style of BraTS or BIDS."""
-    match = _PATIENT.fullmatch(case_id)
-    return next(filter(None, match.groups())) if match else case_id
+    """The id without its time point, session or visit."""
+    if match := _PATIENT.fullmatch(case_id):
+        return next(filter(None, match.groups()))
+    patient = _VISIT.sub("", case_id).strip("-_. ")
+    if patient != case_id:
+        return patient_of(patient) if patient else case_id
+    patient = _TRAILING_VISIT.sub("", case_id)
+    return case_id if _PLACE.search(patient) else patient
+
+
+def patient_key(patient: str) -> str:
+    """What all spellings of a patient's name share. Compare these between data sets."""
+    name = unicodedata.normalize("NFKC", patient).casefold()
+    # BraTS kept its patients' names from 2017 to 2019, but for the year and a number that it gave TCIA's sites.
+    name = re.sub(r"^brats1[789]_(?:(tcia)\d*)?", r"brats_\1", name)
+    return " ".join(re.findall(r"\d+|[^\W\d_]+", re.sub(r"(?<=\D)[\s_-]+(?=\D)", "", name))) or name
 
 
 def nifti_stem(name: str) -> str | None:

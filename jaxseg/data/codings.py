@@ -1,8 +1,9 @@
 """Label codings: the known ones, those that a dataset.json defines, and conversion between values and classes."""
 
 import json
+import logging
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from jaxseg.errors import UserError
 
 ROUNDING = 0.05
 """How far header scaling may move a label from a whole number."""
+MAX_VALUE = 2**24 - 1
+"""Labels pass through float32, which holds every integer up to this."""
+_UNKNOWN = IGNORED - 1
 
 _GLIOMA = Coding(
     "brats2017",
@@ -20,6 +24,7 @@ _GLIOMA = Coding(
     (0, 1, 2, 4),
     (("WT", (1, 2, 3)), ("TC", (1, 3)), ("ET", (3,))),
 )
+_TREATED = (*_GLIOMA.classes, "cavity")
 _BINARY = Coding("binary", ("background", "lesion"), (0, 1), (("lesion", (1,)),))
 
 CODINGS: dict[str, Coding] = {
@@ -28,9 +33,10 @@ CODINGS: dict[str, Coding] = {
         _GLIOMA,
         replace(_GLIOMA, name="brats2023", values=(0, 1, 2, 3)),
         replace(_GLIOMA, name="decathlon", values=(0, 2, 1, 3)),
+        Coding("brats2025met", _TREATED, (0, 1, 2, 3, 4), (*_GLIOMA.regions, ("RC", (4,)))),
         Coding(
             "brats2024gli",
-            (*_GLIOMA.classes, "cavity"),
+            _TREATED,
             (0, 1, 2, 3, 4),
             (*_GLIOMA.regions, ("NETC", (1,)), ("SNFH", (2,)), ("RC", (4,))),
         ),
@@ -56,6 +62,20 @@ _GLIOMA_PARTS = {
 }
 
 
+@dataclass(frozen=True)
+class Painted(Coding):
+    """A coding whose predictions hold other values than its labels, by nnU-Net's `regions_class_order`."""
+
+    written: tuple[int, ...] = ()
+
+
+def as_written(coding: Coding) -> Coding:
+    """The coding of predictions for labels in `coding`."""
+    if not isinstance(coding, Painted):
+        return coding
+    return _known(Coding(coding.name, coding.classes, coding.written, coding.regions))
+
+
 def named(name: str) -> Coding:
     """The coding that a `--labels` flag asks for."""
     if name in CODINGS:
@@ -67,6 +87,8 @@ def named(name: str) -> Coding:
 
 def describe(coding: Coding) -> str:
     parts = [f"{value} {name}" for value, name in sorted(zip(coding.values, coding.classes, strict=True))]
+    if len(parts) > 12:
+        parts[10:-1] = [f"{len(parts) - 11} more"]
     if coding.ignore is not None:
         parts.append(f"{coding.ignore} ignored")
     return f"{coding.name} ({', '.join(parts)})"
@@ -94,11 +116,13 @@ def whole_numbers(values: np.ndarray, source: Path) -> np.ndarray:
 def decode(values: np.ndarray, coding: Coding, source: Path) -> np.ndarray:
     """The uint8 class of each of a file's `values`, or IGNORED."""
     values = whole_numbers(values, source)
-    table = {value: index for index, value in enumerate(coding.values)}
+    table = {value: index for each in (as_written(coding), coding) for index, value in enumerate(each.values)}
     if coding.ignore is not None:
         table[coding.ignore] = IGNORED
-    classes, matched = _translate(values, table)
-    if matched < values.size:
+    lookup = np.full(max(table) + 2, _UNKNOWN, np.uint8)
+    lookup[list(table)] = list(table.values())
+    classes = _look_up(lookup, values)
+    if values.min() < 0 or (classes == _UNKNOWN).any():
         unknown = [str(value) for value in np.unique(values) if value not in table]
         listed = ", ".join(unknown[:8]) + (", ..." if len(unknown) > 8 else "")
         raise UserError(
@@ -109,46 +133,62 @@ def decode(values: np.ndarray, coding: Coding, source: Path) -> np.ndarray:
 
 
 def encode(classes: np.ndarray, coding: Coding) -> np.ndarray:
-    """The uint8 file value of each class. IGNORED becomes background in a coding that has no value for it."""
-    values, matched = _translate(classes, {**dict(enumerate(coding.values)), IGNORED: coding.ignore or 0})
-    if matched < classes.size:
-        raise ValueError(f"classes {np.unique(classes)} do not fit {describe(coding)}")
-    return values
+    """The file value of each class, in the narrowest type that all viewers open.
+
+    IGNORED becomes background in a coding that has no value for it.
+    """
+    coding = as_written(coding)
+    lookup = np.zeros(IGNORED + 1, np.int32)
+    lookup[: len(coding.values)], lookup[IGNORED] = coding.values, coding.ignore or 0
+    dtype = next(kind for kind in (np.uint8, np.int16, np.int32) if lookup.max() <= np.iinfo(kind).max)
+    return _look_up(lookup.astype(dtype), classes)
 
 
-def _translate(array: np.ndarray, table: dict[int, int]) -> tuple[np.ndarray, int]:
-    # A pass for each label beats indexing a table, which makes a 64-bit copy of the volume.
-    result, matched = np.zeros_like(array, np.uint8), 0
-    for old, new in table.items():
-        hit = array == old
-        matched += int(np.count_nonzero(hit))
-        if new:
-            np.copyto(result, np.uint8(new), where=hit)
-    return result, matched
+def _look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    # In runs, since indexing makes a 64-bit copy of its indices. Most runs of a label are all background.
+    result = np.zeros_like(indices, table.dtype)
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    with np.nditer([indices, result], flags, [["readonly"], ["readwrite"]], buffersize=2**15) as runs:
+        for source, target in runs:
+            if source.any():
+                table.take(source, out=target, mode="clip")
+    return result
 
 
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path}: cannot be read as JSON: {error}") from error
 
 
 def from_dataset_json(path: Path) -> Coding:
     """The coding in `labels`: number to name (Decathlon), or name to number or list of numbers (nnU-Net)."""
     try:
-        labels = read_json(path)["labels"]
+        content = read_json(path)
+        labels = content["labels"]
         pairs = [(name, key) for key, name in labels.items()] if all(map(str.isdigit, labels)) else labels.items()
-        regions = {str(name): {int(value) for value in np.atleast_1d(values)} for name, values in pairs}
+        regions: dict[str, set[int]] = {}
+        for name, values in pairs:
+            regions.setdefault(str(name), set()).update(int(str(value)) for value in np.atleast_1d(values))
         (ignore,) = regions.pop("ignore", {None})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f'{path}: needs "labels", as in {{"labels": {{"background": 0, "lesion": 1}}}}') from error
+    coding = from_regions(regions, path, ignore)
+    order = content.get("regions_class_order")
+    lesions = [values for values in regions.values() if values != {0}]
+    return _painted(coding, lesions, order, path) if order and any(len(values) > 1 for values in lesions) else coding
+
+
+def from_regions(regions: dict[str, set[int]], source: Path, ignore: int | None = None) -> Coding:
+    """The coding of a table of names, each with its values."""
     if any(name.lower() == "background" and values != {0} for name, values in regions.items()):
-        raise UserError(f"{path}: the background label must be 0")
+        raise UserError(f"{source}: the background label must be 0")
     regions = {name: values - {0} for name, values in regions.items() if values - {0}}
     values = (0, *sorted(set().union(*regions.values())))
-    if not 1 < len(values) < IGNORED or not all(0 <= value <= 255 for value in values) or ignore in values:
-        raise UserError(f'{path}: "labels" needs 1 to 253 lesion labels between 1 and 255, apart from "ignore"')
+    in_range = all(0 <= value <= MAX_VALUE for value in (*values, ignore or 0))
+    if not 1 < len(values) < IGNORED or not in_range or ignore in values:
+        raise UserError(f'{source}: needs 1 to 253 lesion labels between 1 and {MAX_VALUE:,}, apart from "ignore"')
 
     if glioma := _glioma_values(regions):
         coding = replace(_GLIOMA, values=glioma)
@@ -162,8 +202,30 @@ def from_dataset_json(path: Path) -> Coding:
             values,
             tuple((name, tuple(sorted(map(values.index, members)))) for name, members in regions.items()),
         )
-    coding = replace(coding, name="dataset.json", ignore=ignore)
+    return _known(replace(coding, name="dseg.tsv" if source.suffix == ".tsv" else "dataset.json", ignore=ignore))
+
+
+def _known(coding: Coding) -> Coding:
     return next((known for known in CODINGS.values() if replace(known, name=coding.name) == coding), coding)
+
+
+def _painted(coding: Coding, regions: list[set[int]], order: Any, path: Path) -> Coding:
+    """nnU-Net paints each region in turn with its entry of `order`, so a class gets that of its last region."""
+    sound = isinstance(order, list) and all(isinstance(value, int) and 0 < value <= MAX_VALUE for value in order)
+    if not sound or len(order) != len(regions):
+        raise UserError(f'{path}: "regions_class_order" needs a label for each of the {len(regions)} regions')
+    inside = [tuple(index for index, region in enumerate(regions) if value in region) for value in coding.values[1:]]
+    written = (0, *(order[indices[-1]] for indices in inside))
+    if written == coding.values:
+        return coding
+    meanings = {*zip(written[1:], inside, strict=True), *zip(coding.values[1:], inside, strict=True)}
+    if len(meanings) > len(dict(meanings)) or coding.ignore in written:
+        logging.getLogger("jaxseg").warning(
+            f'{path}: painting its regions in their order with "regions_class_order" would give labels of one region '
+            'the value of another, so predictions keep the values of "labels"'
+        )
+        return coding
+    return Painted("dataset.json", coding.classes, coding.values, coding.regions, coding.ignore, written)
 
 
 def _glioma_values(regions: dict[str, set[int]]) -> tuple[int, ...] | None:

@@ -14,12 +14,16 @@ MAX_VOXELS = 2**29
 MAX_SIDE = 4096
 NOISE_MM = 0.01
 """Grids whose corners are this close differ only by the rounding of their headers."""
+NOISE_VOXELS = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
     shape: tuple[int, ...]
     affine: np.ndarray
+    """To millimetres."""
+    readings: tuple[np.ndarray, ...] = ()
+    """The affines that other programs take from the same header."""
 
     @property
     def spacing(self) -> tuple[float, float, float]:
@@ -53,8 +57,8 @@ class Grid:
         """Whether both have the same voxels, in whatever axis order."""
         if self.ras.shape != other.ras.shape:
             return False
-        corners = np.array([(*corner, 1) for corner in itertools.product(*((0, n - 1) for n in self.ras.shape))])
-        return bool(np.linalg.norm(corners @ (self.ras.affine - other.ras.affine).T, axis=1).max() <= NOISE_MM)
+        apart = np.linalg.norm(corners(self.ras.shape) @ (self.ras.affine - other.ras.affine).T, axis=1).max()
+        return bool(apart <= min(NOISE_MM, NOISE_VOXELS * min(self.spacing)))
 
     def summary(self) -> str:
         spacing = "×".join(f"{length:.4g}" for length in self.spacing)
@@ -63,6 +67,11 @@ class Grid:
     def __str__(self) -> str:
         rows = "; ".join(" ".join(f"{value + 0.0:.6g}" for value in row) for row in self.affine[:3].round(4))
         return f"{self.summary()}, affine [{rows}]"
+
+
+def corners(shape: tuple[int, ...]) -> np.ndarray:
+    """The eight corner voxels, as rows that an affine takes."""
+    return np.array([(*corner, 1) for corner in itertools.product(*((0, n - 1) for n in shape))])
 
 
 def check_size(shape: tuple[int, ...], subject: str) -> None:

@@ -1,6 +1,8 @@
 """Reading and writing NIfTI files. nibabel handles the headers; voxels go through ISA-L, which is faster than zlib."""
 
+import itertools
 import json
+import logging
 import math
 import zlib
 from collections.abc import Iterator
@@ -14,15 +16,20 @@ import numpy as np
 from isal import igzip
 from isal.igzip_lib import IsalError
 from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
-from jaxseg.data import files, records
-from jaxseg.data.codings import CODINGS, whole_numbers
+from jaxseg.data import files, forms, lattice, records
+from jaxseg.data.codings import CODINGS, as_written, whole_numbers
 from jaxseg.data.grids import Grid, check_size
 from jaxseg.data.task import Coding
 from jaxseg.errors import UserError
 
+MAX_HEADER_BYTES = 2**24
+MAX_EXTENSIONS = 1000
+
 _CHUNK = 2**19
+_USUAL_VOXEL_MM = 0.3
 _MARK = b"jaxseg labels="
 _NOTE = b"jaxseg note="
 _DAMAGE: Any = (OSError, EOFError, ValueError, OverflowError, zlib.error, IsalError, ImageFileError, HeaderDataError)
@@ -36,6 +43,8 @@ class Header:
     grid: Grid
     volumes: int
     image: Any
+    doubts: tuple[str, ...] = ()
+    """What had to be assumed. It is said when the voxels are read, since a header is read many times."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +56,12 @@ class LabelFile:
     coding: Coding | None = None
     """The coding that `write` recorded, if any."""
     note: dict[str, Any] | None = None
+    readings: tuple[np.ndarray, ...] = ()
+    doubts: tuple[str, ...] = ()
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.values.shape, self.affine)
+        return Grid(self.values.shape, self.affine, self.readings)
 
     @property
     def spacing(self) -> tuple[float, float, float]:
@@ -67,13 +78,43 @@ def _reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: damaged, or not a NIfTI file ({' '.join(str(error).split())})") from error
 
 
+class _HeaderStream(ImageOpener):
+    """Stops nibabel from taking as much memory as a header's extensions claim."""
+
+    reads = 0
+
+    def read(self, size: int = -1, /) -> bytes:
+        self.reads += 1
+        if self.tell() + size > MAX_HEADER_BYTES or self.reads > 2 * MAX_EXTENSIONS + 3:
+            raise UserError(
+                f"{self.name}: its header's extensions are over the limit of {MAX_HEADER_BYTES >> 20} MB, "
+                f"or {MAX_EXTENSIONS:,} in number"
+            )
+        return super().read(size)
+
+
 def read_header(path: Path, volumes: int = 1) -> Header:
     """Check that `path` claims to hold that many 3D volumes, of a sane size and position."""
+    return _checked(_load(path), path, volumes)
+
+
+def is_series(path: Path) -> bool:
+    """Whether the file holds more than one volume. A damaged one is named when it is read."""
+    with suppress(UserError):
+        return math.prod(_load(path).shape[3:]) > 1
+    return False
+
+
+def _load(path: Path) -> Any:
     with _reading(path), np.errstate(all="ignore"):
-        image: Any = nibabel.load(path)
-    if not isinstance(image, nibabel.Nifti1Pair):
-        raise UserError(f"{path}: not a NIfTI file, but a {type(image).__name__}")
-    return _checked(image, path, volumes)
+        sniff = None
+        for kind in (nibabel.Nifti1Pair, nibabel.Nifti1Image, nibabel.Nifti2Pair, nibabel.Nifti2Image):
+            fits, sniff = kind.path_maybe_image(path, sniff)
+            if fits and sniff:
+                with _HeaderStream(sniff[1]) as stream:
+                    kind.header_class.from_fileobj(stream, check=False)
+                return kind.from_filename(path)
+        raise UserError(f"{path}: not a NIfTI file, but a {type(nibabel.load(path)).__name__}")
 
 
 def header_in_memory(voxels: np.ndarray, affine: Any, name: str, fields: Any = None) -> Header:
@@ -82,9 +123,10 @@ def header_in_memory(voxels: np.ndarray, affine: Any, name: str, fields: Any = N
         raise UserError(f"{name}: needs an affine, and voxels that are real numbers")
     voxels = voxels.astype(np.uint8 if voxels.dtype == bool else _working_type(voxels.dtype), copy=False)
     with _reading(Path(name)), np.errstate(all="ignore"):
-        image = nibabel.Nifti1Image(
-            voxels, np.asarray(affine), fields if isinstance(fields, nibabel.Nifti1Header) else None
-        )
+        if isinstance(fields, nibabel.Nifti1Header):
+            image = nibabel.Nifti1Image(voxels, np.asarray(affine), fields)
+        else:
+            image = forms.image_at(voxels, np.asarray(affine))
     return _checked(image, Path(name), 1)
 
 
@@ -100,12 +142,20 @@ def _checked(image: Any, path: Path, volumes: int) -> Header:
     check_size(shape[:3], f"{path}: its header claims")
     if image.get_data_dtype().kind not in "iuf":
         raise UserError(f"{path}: its voxels are {image.header.get_value_label('datatype')}, not real numbers")
-    grid = Grid(shape[:3], np.asarray(image.affine))
+    with np.errstate(all="ignore"):
+        grid, doubts = forms.grid_of(image), forms.doubts(image)
     if not np.isfinite(grid.affine).all() or grid.voxel_ml * 1000 <= 1e-3 * math.prod(grid.spacing):
         raise UserError(f"{path}: its affine gives voxels no volume: {grid.affine[:3].tolist()}")
-    if not 1 <= (extent := max(np.multiply(grid.shape, grid.spacing))) <= 10_000:
-        raise UserError(f"{path}: its header makes it {extent:.3g} mm across, outside the limit of 1 mm to 10 m")
-    return Header(path, grid, volumes, image)
+    return Header(path, grid, volumes, image, tuple(doubts))
+
+
+def _rely_on(file: Header | LabelFile) -> None:
+    """Judge the grid of a file that others are placed by. A label may be cropped to a voxel, or lack its scan's unit."""
+    low, high = forms.EXTENT_MM
+    if not low <= (extent := max(np.multiply(file.grid.shape, file.grid.spacing))) <= high:
+        raise UserError(f"{file.path}: its header makes it {extent:.3g} mm across, outside the limit of 1 mm to 10 m")
+    for doubt in file.doubts:
+        logging.getLogger("jaxseg").warning(f"{file.path}: {doubt}")
 
 
 def read_volumes(header: Header) -> Iterator[np.ndarray]:
@@ -113,6 +163,11 @@ def read_volumes(header: Header) -> Iterator[np.ndarray]:
 
     The checksum of a compressed file is verified before its last volume is given.
     """
+    _rely_on(header)
+    return _volumes(header)
+
+
+def _volumes(header: Header) -> Iterator[np.ndarray]:
     stored = header.image.dataobj
     if isinstance(stored, np.ndarray):
         yield np.array(stored).reshape(header.grid.shape)  # A copy, since readers change what they are given.
@@ -147,13 +202,15 @@ def read_labels(path: Path) -> LabelFile:
 
 
 def labels_of(header: Header) -> LabelFile:
-    (values,) = read_volumes(header)
+    (values,) = _volumes(header)
     return LabelFile(
         header.path,
         whole_numbers(values, header.path),
         header.grid.affine,
         recorded_coding(header),
         recorded_note(header),
+        header.grid.readings,
+        header.doubts,
     )
 
 
@@ -168,17 +225,27 @@ def recorded_coding(header: Header) -> Coding | None:
     return next((known for name, known in CODINGS.items() if fields["descrip"].item() == _MARK + name.encode()), None)
 
 
-def align(label_file: LabelFile, onto: LabelFile) -> np.ndarray:
-    """The values of `label_file` in the axis order of `onto`, which must have the same voxels."""
-    source, target = label_file.grid, onto.grid
-    if not source.matches(target):
-        raise UserError(f"{label_file.path} and {onto.path} are on different grids:\n  {source}\n  {target}")
-    return target.from_ras(source.to_ras(label_file.values))
-
-
 def on_one_grid(truth: LabelFile, prediction: LabelFile) -> tuple[LabelFile, LabelFile]:
-    """Both on the same voxels, in the truth's axis order."""
-    return truth, replace(prediction, values=align(prediction, truth), affine=truth.affine)
+    """Both on the same voxels: the truth's, or the prediction's if the truth is cropped."""
+    grids = f"\n  {prediction.grid}\n  {truth.grid}"
+    for host, guest in itertools.permutations(sorted((truth, prediction), key=lambda file: -file.values.size)):
+        if placed := lattice.place(guest.values, guest.grid, {"host": host.grid}):
+            break
+    else:
+        raise UserError(f"{prediction.path} and {truth.path} are on different grids:{grids}")
+    values = placed[1]
+    same_corner = np.array_equal(guest.affine, host.affine) and np.less(guest.values.shape, values.shape).all()
+    if same_corner and values.any() and host.values.any() and not host.values[values != 0].any():
+        raise UserError(f"{guest.path}: seems to have been cropped without moving its origin:{grids}")
+
+    # Where one of them has lost the unit, the right voxel is the one that is nearer to a scanner's.
+    scales = 1.0, lattice.unit_ratio(host.affine, guest.affine)
+    scale = min(scales, key=lambda scale: abs(math.log(scale * min(host.spacing) / _USUAL_VOXEL_MM)))
+    affine = np.diag([scale, scale, scale, 1]) @ host.affine
+    placed_host = replace(host, affine=affine, readings=(), doubts=host.doubts if scale == 1 else ())
+    placed_guest = replace(guest, values=values, affine=affine, readings=())
+    _rely_on(placed_host)
+    return (placed_host, placed_guest) if host is truth else (placed_guest, placed_host)
 
 
 def recorded_note(header: Header) -> dict[str, Any] | None:
@@ -193,12 +260,14 @@ def recorded_note(header: Header) -> dict[str, Any] | None:
 def image_of(
     array: np.ndarray, like: Header | np.ndarray, coding: Coding | None = None, note: dict[str, Any] | None = None
 ) -> nibabel.Nifti1Image:
-    """With both forms set, and the coding recorded."""
-    affine = like.grid.affine if isinstance(like, Header) else like
-    image = nibabel.Nifti1Image(array, affine)
-    image.set_qform(affine, code="scanner")
-    image.set_sform(affine, code="scanner")
-    image.header.set_xyzt_units("mm")
+    """With the geometry of a header, field for field, or with both forms set to an affine. The coding is recorded."""
+    if isinstance(like, Header):
+        fields = nibabel.Nifti1Image(array, None).header
+        forms.copy(like.image.header, fields)
+        image = nibabel.Nifti1Image(array, fields.get_best_affine(), fields)
+    else:
+        image = forms.image_at(array, like)
+    coding = coding and as_written(coding)
     if coding is not None and coding in CODINGS.values():
         image.header["descrip"] = _MARK + coding.name.encode()
     elif coding is not None:

@@ -44,7 +44,7 @@ def survey(path: Path, coding: str | None = None, on_done: Callable[[int], None]
     labelled = coding is not None or any(case.label for case in dataset.cases)
     if labelled:
         with _noting(result.problems):
-            result.dataset = replace(dataset, coding=layouts.choose_coding(dataset, path, coding))
+            result.dataset = layouts.with_coding(dataset, path, coding)
 
     sound = []
     for case in dataset.cases:
@@ -57,7 +57,7 @@ def survey(path: Path, coding: str | None = None, on_done: Callable[[int], None]
     if sound:
         # The scans can be checked without a coding, so any will do in place of one.
         result.task = prepare.plan_task(
-            sound, replace(dataset, coding=result.dataset.coding or codings.CODINGS["binary"])
+            sound, replace(result.dataset, coding=result.dataset.coding or codings.CODINGS["binary"])
         )
     loadable = []
     for case in sound:

@@ -5,6 +5,7 @@ import pytest
 
 from jaxseg.data import prepare
 from jaxseg.data.layouts import find_dataset, find_truths
+from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import IGNORED
 from jaxseg.errors import UserError
 from tests.data import scans
@@ -188,7 +189,7 @@ def test_real_layouts(real_data):
         case, task = scans.first_case(real_data / folder)
         assert (task.coding.name, task.grid_channel, task.spacing) == (coding, grid_channel, (spacing,) * 3)
         truth = scans.voxels(case.label)
-        counts = np.bincount(prepare.load_subject(case, task, task.coding).label.ravel())
+        counts = np.bincount(load_subject(case, task, task.coding).label.ravel())
         assert list(counts[1:]) == [np.sum(truth == value) for value in task.coding.values[1:]]
 
 

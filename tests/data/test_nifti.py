@@ -56,7 +56,7 @@ def test_an_absurd_header_is_refused_before_memory_is_taken(tmp_path, fields, ca
     path.write_bytes(header.binaryblock + path.read_bytes()[348:])
     tracemalloc.start()
     with pytest.raises(UserError, match=cause):
-        nifti.read_labels(path)
+        list(nifti.read_volumes(nifti.read_header(path)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22
@@ -87,7 +87,7 @@ def test_written_files_record_their_coding_and_are_reproducible(tmp_path, coding
     assert (tmp_path / "a.nii.gz").read_bytes()[4:8] == bytes(4)  # gzip's time stamp
 
 
-def test_align_accepts_noise_and_reorientation_but_no_shift(tmp_path):
+def test_scoring_accepts_noise_and_reorientation_but_no_shift(tmp_path):
     def stored(name, shift):
         return scans.save(tmp_path / name, VALUES, scans.oblique((1, 2, 5), (shift, 0, 0)))
 
@@ -96,9 +96,9 @@ def test_align_accepts_noise_and_reorientation_but_no_shift(tmp_path):
     scans.reorient(other, [[2, -1], [0, -1], [1, 1]])
     onto = nifti.read_labels(truth)
     assert onto.spacing == (5, 1, 2)
-    np.testing.assert_array_equal(nifti.align(nifti.read_labels(other), onto), scans.voxels(truth))
+    np.testing.assert_array_equal(nifti.on_one_grid(onto, nifti.read_labels(other))[1].values, scans.voxels(truth))
     with pytest.raises(UserError, match=r"different grids:\n.*14×17×11.*\n.*11×14×17"):
-        nifti.align(nifti.read_labels(stored("far.nii", 5)), onto)
+        nifti.on_one_grid(onto, nifti.read_labels(stored("far.nii", 5)))
 
 
 def test_real_files_read_as_nibabel_reads_them_or_are_refused(real_data):

@@ -1,41 +1,60 @@
 """Finding the cases in a folder or a manifest, whatever its layout."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from jaxseg.data import codings
-from jaxseg.data.cases import Case, Dataset
-from jaxseg.data.layouts import folders, identify, manifest, nnunet
+from jaxseg.data.cases import Case, Dataset, nifti_stem, patient_key
+from jaxseg.data.layouts import folders, identify, loose, manifest, nnunet
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
 
-__all__ = ["Case", "Dataset", "choose_coding", "discover", "find_dataset", "find_inputs", "find_truths", "no_scans"]
+__all__ = ["Case", "Dataset", "discover", "find_dataset", "find_inputs", "find_truths", "no_scans", "with_coding"]
+
+_MANIFESTS = (".csv", ".tsv", ".txt")
 
 
 def find_dataset(path: Path, *, labelled: bool, coding: str | None = None) -> Dataset:
     """The cases in a case folder, a folder of cases or a CSV manifest.
 
     If `labelled`, every case must be complete and the coding is decided. Otherwise no label is opened, the coding is
-    set only where names identify one, and an incomplete case fails only when it is loaded.
+    set only where the layout or the ids identify one, and an incomplete case fails only when it is loaded.
     """
     dataset = discover(path, labelled=labelled)
     if not dataset.channels:
         raise no_scans(path)
     if not labelled:
-        return replace(
-            dataset, coding=codings.named(coding) if coding else dataset.coding or identify.by_names(dataset)
-        )
+        return replace(dataset, coding=codings.named(coding) if coding else dataset.coding or identify.by_ids(dataset))
     _require(dataset, dataset.channels)
-    return replace(dataset, coding=choose_coding(dataset, path, coding))
+    return with_coding(dataset, path, coding)
 
 
 def find_inputs(path: Path, task: Task, coding: str | None = None) -> Dataset:
     """The cases that a model of `task` is to segment, with the coding in which to write their masks."""
-    dataset = find_dataset(path, labelled=False, coding=coding)
-    fits = dataset.coding and dataset.coding.classes == task.coding.classes
+    path = Path(os.path.abspath(path))
+    described = path.exists() and nnunet.root_of(path)
+    if path.is_file() and not described and (nifti_stem(path.name) or path.suffix in (".hdr", ".img")):
+        dataset = Dataset("file", (loose.one_file(path, task),), task.channels)
+    elif path.is_file() and not described and path.suffix.lower() not in _MANIFESTS:
+        raise loose.no_inputs(path, task, "this is no NIfTI file or manifest")
+    else:
+        dataset = discover(path, labelled=False, wanted=task.channels)
+        if path.is_dir() and not described and (more := loose.in_folder(path, task, dataset.cases)):
+            named = [case for case in dataset.cases if case.channels]
+            dataset = _sorted(replace(dataset, cases=(*named, *more), channels=task.channels))
+    if not any(name in case.channels for case in dataset.cases for name in task.channels):
+        found = f"the scans here are {', '.join(dataset.channels)}" if dataset.channels else "no scan here is named so"
+        raise loose.no_inputs(path, task, found)
+
+    # The end of a file's name is no ground to leave the model's coding, and nor is a guess that was wrong in training.
+    chosen = codings.named(coding) if coding else dataset.coding or identify.by_ids(dataset)
+    fits = chosen and chosen.classes == task.coding.classes
     require(fits or not coding, f"--labels {coding} does not fit {codings.describe(task.coding)}")
-    return dataset if fits else replace(dataset, coding=task.coding)
+    return replace(
+        dataset, coding=chosen if chosen and fits and (coding or chosen.name != task.overruled) else task.coding
+    )
 
 
 def find_truths(path: Path, coding: str | None = None) -> tuple[dict[str, Path], Coding]:
@@ -47,10 +66,10 @@ def find_truths(path: Path, coding: str | None = None) -> tuple[dict[str, Path],
     if not dataset.cases:
         raise UserError(f"{path}: found no label files")
     _require(dataset, ())
-    return {case.id: case.label for case in dataset.cases if case.label}, choose_coding(dataset, path, coding)
+    return {case.id: case.label for case in dataset.cases if case.label}, _choose_coding(dataset, path, coding)
 
 
-def discover(path: Path, *, labelled: bool) -> Dataset:
+def discover(path: Path, *, labelled: bool, wanted: Sequence[str] = ()) -> Dataset:
     """What the names of the files say, however incomplete. `labelled` leaves out a layout's own test set."""
     # Absolute but not resolved: ids come from the names of links, not of their targets.
     path = Path(os.path.abspath(path))
@@ -59,13 +78,19 @@ def discover(path: Path, *, labelled: bool) -> Dataset:
     if root := nnunet.root_of(path):
         return _sorted(nnunet.read(root, path, labelled=labelled))
     if path.is_dir():
-        return _sorted(folders.read(path))
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return _sorted(folders.read(path, labelled=labelled, wanted=wanted))
+    if path.suffix.lower() in _MANIFESTS:
         return _sorted(manifest.read(path))
     raise UserError(f"{path}: give a case folder, a folder of cases or a .csv manifest, not a single file")
 
 
-def choose_coding(dataset: Dataset, path: Path, name: str | None) -> Coding:
+def with_coding(dataset: Dataset, path: Path, name: str | None) -> Dataset:
+    """With its coding decided, and a record of the one that was passed over for it."""
+    coding, guess = _choose_coding(dataset, path, name), dataset.coding or identify.by_names(dataset)
+    return replace(dataset, coding=coding, overruled=guess.name if guess and guess.values != coding.values else None)
+
+
+def _choose_coding(dataset: Dataset, path: Path, name: str | None) -> Coding:
     """The user's choice, else the one that the data set declares, else what its label files show."""
     return codings.named(name) if name else dataset.coding or identify.by_labels(dataset, path)
 
@@ -78,9 +103,14 @@ def no_scans(path: Path) -> UserError:
 
 
 def _sorted(dataset: Dataset) -> Dataset:
-    """Cases in order of id. Ids name output files, so they must differ even where the file system ignores case."""
+    """Cases in order of id, with one spelling for each patient.
+
+    Ids name output files, so they must differ even where the file system ignores case.
+    """
     unique: dict[str, Case] = {}
+    patients: dict[str, str] = {}
     for case in sorted(dataset.cases, key=lambda case: (case.id, not case.channels)):
+        case = replace(case, patient=patients.setdefault(patient_key(case.patient), case.patient))
         first = unique.setdefault(case.id.casefold(), case)
         if first is case:
             continue

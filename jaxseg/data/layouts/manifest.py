@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from jaxseg.data.cases import CHANNELS, Case, Dataset, channel_name, in_model_order, patient_of
+from jaxseg.data.cases import CHANNELS, Case, Dataset, channel_name, in_model_order, normalisations_by_name, patient_of
 from jaxseg.errors import UserError
 
 _RESERVED = ("case", "label", "patient")
@@ -37,7 +37,17 @@ def read(path: Path) -> Dataset:
     if not records:
         raise UserError(f"{path}: lists no cases")
     cases = tuple(_case(record, channels, path, line) for line, record in records.items())
-    return Dataset("manifest", cases, channels)
+    return Dataset("manifest", cases, channels, normalisations=normalisations_by_name(channels))
+
+
+def id_faults(case_id: str, path: Path) -> tuple[str, ...]:
+    """Ids name output files."""
+    if _FILE_NAME.fullmatch(case_id) and len(case_id.encode(errors="replace")) <= 200:
+        return ()
+    return (
+        f"the id {case_id!r} in {path} cannot name a file; use 1 to 200 characters, "
+        'with no leading dot and none of / \\ : * ? " < > |',
+    )
 
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
@@ -56,12 +66,8 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
 
 
 def _case(record: dict[str, str], channels: tuple[str, ...], path: Path, line: int) -> Case:
-    case_id, faults = record.get("case", ""), []
-    if not _FILE_NAME.fullmatch(case_id) or len(case_id.encode()) > 200:
-        faults.append(
-            f"the id {case_id!r} in {path} cannot name a file; use 1 to 200 characters, "
-            'with no leading dot and none of / \\ : * ? " < > |'
-        )
+    case_id = record.get("case", "")
+    if faults := list(id_faults(case_id, path)):
         case_id = f"on line {line}"
     files = {
         name: path.parent / os.path.expanduser(record[name].replace("\\", "/"))
