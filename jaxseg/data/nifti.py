@@ -150,7 +150,7 @@ def _checked(image: Any, path: Path, volumes: int) -> Header:
 
 
 def _rely_on(file: Header | LabelFile) -> None:
-    """Judge the grid of a file that others are placed by. A label may be cropped to a voxel, or lack its scan's unit."""
+    """Judge a grid that others are placed by. A label may be cropped to a voxel, or lack the unit of its scan."""
     low, high = forms.EXTENT_MM
     if not low <= (extent := max(np.multiply(file.grid.shape, file.grid.spacing))) <= high:
         raise UserError(f"{file.path}: its header makes it {extent:.3g} mm across, outside the limit of 1 mm to 10 m")
