@@ -41,7 +41,7 @@ def move(array: np.ndarray, old: Box, new: Box) -> np.ndarray:
     """The contents of `new`, given that `array` fills `old` and everything else is 0."""
     if old == new:
         return array
-    result = np.zeros(shape_of(new), array.dtype)
+    result = np.zeros((*shape_of(new), *array.shape[3:]), array.dtype)
     common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(old, new, strict=True))
     if min(shape_of(common)) > 0:
         result[within(common, new)] = array[within(common, old)]
@@ -59,3 +59,28 @@ def copy_across(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     for y in range(target.shape[1]):
         target[:, y] = source[:, y]
     return target
+
+
+def lines(volume: np.ndarray, axis: int, across: int = 16) -> np.ndarray:
+    """An even sample of about `across`² whole lines along `axis`, one a row."""
+    turned = np.moveaxis(volume, axis, 2)
+    x, y = (max(1, length // across) for length in turned.shape[:2])
+    return turned[x // 2 :: x, y // 2 :: y].astype(np.float32, order="C").reshape(-1, turned.shape[2])
+
+
+def sample(volume: np.ndarray, count: int = 40_000) -> np.ndarray:
+    """An even sample of roughly `count` voxels."""
+    step = max(1, round((volume.size / count) ** (1 / 3)))
+    steps = (min(step, max(1, length // 8)) for length in volume.shape)
+    return volume[tuple(slice(each // 2, None, each) for each in steps)].astype(np.float32, order="C").ravel()
+
+
+def crop(array: np.ndarray, box: Box, keep: np.ndarray) -> tuple[np.ndarray, Box]:
+    """`array`, which fills `box`, cut down to the voxels of `keep`, and the box of that. It is empty if they are."""
+    tight = bounding(keep) or whole((0, 0, 0))
+    return array[tight], tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tight, strict=True))
+
+
+def between(marked: np.ndarray) -> np.ndarray:
+    """For each row, all from its first marked voxel to its last."""
+    return np.logical_or.accumulate(marked, 1) & np.logical_or.accumulate(marked[:, ::-1], 1)[:, ::-1]

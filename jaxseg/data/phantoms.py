@@ -6,7 +6,9 @@ import numpy as np
 
 from jaxseg.data import boxes, codings, intensities
 from jaxseg.data.cases import BRATS_CHANNELS
+from jaxseg.data.channels import Channel
 from jaxseg.data.task import Subject, Task
+from jaxseg.data.traits import Traits
 
 TASK = Task(BRATS_CHANNELS, codings.CODINGS["brats2017"], (1.0, 1.0, 1.0), "flair")
 
@@ -29,7 +31,10 @@ def subject(seed: int, shape: tuple[int, int, int] = (48, 48, 48)) -> Subject:
     """A phantom of exactly `shape`, whose brain nearly fills it."""
     channels, brain, label = _generate(seed, shape)
     counts = intensities.count_classes(label, brain, len(TASK.coding.classes))
-    return Subject(_name(seed), intensities.standardise(channels, brain), brain, label, counts)
+    image = intensities.standardise(channels, brain)
+    named = {name: Channel(values, kind="brain") for name, values in zip(TASK.channels, channels, strict=True)}
+    traits = Traits.of(named, image, brain, TASK.spacing, dict.fromkeys(named, TASK.spacing))
+    return Subject(_name(seed), image, brain, label, counts, traits)
 
 
 def write(folder: Path, count: int, shape: tuple[int, int, int] = (48, 48, 48), seed: int = 0) -> None:

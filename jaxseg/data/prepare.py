@@ -4,24 +4,26 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 from jaxtyping import Bool, Float16
 
-from jaxseg.data import boxes, intensities, nifti, resampling
+from jaxseg.data import boxes, hounsfield, nifti, resampling
 from jaxseg.data.boxes import Box
-from jaxseg.data.cases import Case, Dataset
+from jaxseg.data.cases import CHANNELS, Case, Dataset
+from jaxseg.data.channels import Channel, brain_of, clean, image_of, with_kind
 from jaxseg.data.grids import Grid, check_size
-from jaxseg.data.task import Subject, Task
+from jaxseg.data.preprocessing import Preprocessing, Window
+from jaxseg.data.task import IGNORED, Subject, Task
 from jaxseg.data.traits import Traits
 from jaxseg.errors import UserError
 
 SPACING_TOLERANCE = 0.01
 """An axis whose spacing is within this share of the task's is not worth the blur of resampling."""
 
-_BLANK = np.zeros((0, 0, 0), np.float32), boxes.whole((0, 0, 0))
 _log = logging.getLogger("jaxseg")
 
 
@@ -65,10 +67,12 @@ class Scan:
     box: Box
     """Where the arrays lie on the model's grid."""
     traits: Traits = field(default_factory=Traits)
+    views: dict[Preprocessing, "Scan"] = field(default_factory=dict, repr=False)
+    """The scan under each preprocessing that it was loaded for, if there are several."""
 
     def seen_by(self, task: Task) -> "Scan":
         """The same box of the same scan, as one of the tasks that it was loaded for preprocesses it."""
-        return self
+        return self.views[task.preprocessing] if self.views else self
 
     @property
     def voxel_ml(self) -> float:
@@ -89,19 +93,41 @@ def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
     )
     x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
     grid_channel = max(dataset.channels, key=lambda name: votes[name])
-    return Task(
-        dataset.channels,
-        dataset.coding,
-        (x, y, z),
-        grid_channel,
-        overruled=dataset.overruled,
-        numbered=dataset.numbered,
+    scalings = {name: dataset.normalisations.get(name) or _recognise(cases, name) for name in dataset.channels}
+    preprocessing = Preprocessing(
+        windows=tuple(Window(name) for name, scaling in scalings.items() if scaling == "ct"),
+        unscaled=tuple(name for name, scaling in scalings.items() if scaling == "none"),
     )
+    spacing = x, y, z
+    return Task(
+        dataset.channels, dataset.coding, spacing, grid_channel, preprocessing, dataset.overruled, dataset.numbered
+    )
+
+
+def _recognise(cases: Sequence[Case], name: str) -> str | None:
+    """Gives "ct" if most of three cases hold Hounsfield units in a channel that is not named as MRI."""
+    votes = []
+    for case in () if name in CHANNELS else cases[:: max(1, len(cases) // 3)][:3]:
+        with suppress(UserError):  # a damaged file is reported when its case is prepared
+            volumes = nifti.read_volumes(read_headers(case, [name])[name])
+            volume = next(islice(volumes, list(case.channels).index(name) if case.stacked else 0, None))
+            votes.append(hounsfield.likeness(boxes.sample(volume)) == "ct")
+    return "ct" if 2 * sum(votes) > len(votes) else None
 
 
 def fit_task(task: Task, training: Sequence[Subject]) -> Task:
     """`task` with whatever its preprocessing learns from the training cases, which were prepared for `task`."""
-    return task
+
+    def fitted(window: Window) -> Window:
+        index = task.channels.index(window.channel)
+        labelled = (one.image[..., index][(one.label != 0) & (one.label != IGNORED)] for one in training)
+        return hounsfield.fit(window, labelled) if window.provisional else window
+
+    windows = tuple(map(fitted, task.preprocessing.windows))
+    # Where it is usual for only some channels to be stripped, the skull in the others is meant to be seen.
+    usual = 2 * sum(subject.traits.partly_stripped for subject in training) > len(training)
+    strip = task.preprocessing.strip and not usual
+    return replace(task, preprocessing=replace(task.preprocessing, windows=windows, strip=strip))
 
 
 def _first_grid(case: Case, dataset: Dataset) -> Grid:
@@ -133,66 +159,82 @@ def load_scan(case: Case, task: Task, spare: int = 0, others: Sequence[Task] = (
 
 
 def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (), others: Sequence[Task] = ()) -> Scan:
-    """`stacked` names the volumes of the one file, if there is one. A channel that `frame` lacks is blank."""
+    """`stacked` names the volumes of the one file, if there is one. A channel that `frame` lacks is blank.
+
+    `others` are further tasks for `Scan.seen_by`, with the same channels and spacing. The box holds all their brains.
+    """
     first = next(iter(frame.headers.values()))
     if absent := [name for name in task.channels if name not in frame.headers]:
         _log.warning(f"case {case_id}: has no {' or '.join(absent)} channel, so its result is less reliable")
+    ways = list(dict.fromkeys(each.preprocessing for each in (task, *others)))
     with ThreadPoolExecutor(2) as pool:
-        if stacked:
-            volumes = zip(stacked, nifti.read_volumes(first), strict=True)
-            jobs = {name: pool.submit(_place, frame, name, volume) for name, volume in volumes if name in task.channels}
-        else:
-            jobs = {name: pool.submit(_place, frame, name) for name in frame.headers}
-    placed = [_BLANK if name in absent else jobs.pop(name).result() for name in task.channels]
-    if not any(array.size for array, _ in placed):
-        raise UserError(f"case {case_id} in {first.path.parent}: every channel is blank")
-    box = boxes.union([own for array, own in placed if array.size])
-    channels = [boxes.move(array, own, box) for array, own in (placed.pop(0) for _ in task.channels)]
-    brain = np.zeros(boxes.shape_of(box), bool)
-    for channel in channels:
-        brain |= channel != 0
-    return Scan(case_id, intensities.standardise(channels, brain), brain, frame, box)
+        volumes = (
+            zip(stacked, nifti.read_volumes(first), strict=True) if stacked else dict.fromkeys(frame.headers).items()
+        )
+        jobs = {
+            name: pool.submit(_load, frame, name, ways, volume) for name, volume in volumes if name in task.channels
+        }
+    views = {}
+    for way in ways:
+        placed = {name: Channel() if name in absent else jobs[name].result().pop(way) for name in task.channels}
+        if not any(channel.values.size for channel in placed.values()):
+            raise UserError(f"case {case_id} in {first.path.parent}: every channel is blank")
+        brain, box, partly_stripped = brain_of(placed, way)
+        if partly_stripped:
+            _log.warning(f"case {case_id}: only some channels are skull-stripped, so their brain is used for all")
+        image = image_of(placed, brain, box, way)
+        spacings = {name: header.grid.ras.spacing for name, header in frame.headers.items()}
+        spacing = np.multiply(frame.grid.ras.spacing, frame.grid.ras.shape) / frame.shape
+        traits = Traits.of(placed, image, brain, spacing, spacings, partly_stripped)
+        views[way] = Scan(case_id, image, brain, frame, box, traits)
+    if len(views) == 1:
+        return views[task.preprocessing]
+    box = boxes.union([view.box for view in views.values()])
+    views = {way: _in_box(view, box) for way, view in views.items()}
+    return replace(views[task.preprocessing], views=views)
 
 
-def _place(frame: Frame, name: str, volume: np.ndarray | None = None) -> tuple[np.ndarray, Box]:
-    """One channel on the model's grid with a background of 0, cropped to its tissue, and the box of that."""
+def _in_box(scan: Scan, box: Box) -> Scan:
+    image, brain = (boxes.move(array, scan.box, box) for array in (scan.image, scan.brain))
+    return replace(scan, image=image, brain=brain, box=box)
+
+
+def _load(
+    frame: Frame, name: str, ways: Sequence[Preprocessing], volume: np.ndarray | None
+) -> dict[Preprocessing, Channel]:
+    """One channel on the model's grid, under each preprocessing."""
     header = frame.headers[name]
     if volume is None:
         (volume,) = nifti.read_volumes(header)
     volume = header.grid.to_ras(volume)
-    background = _clean(volume, header.path)
-    box = boxes.bounding(volume != background)
-    if box is None:
-        _log.warning(f"{header.path}: the {name} channel is blank")
-        return _BLANK
-    volume = boxes.copy_across(np.empty(boxes.shape_of(box), np.float32 if background else volume.dtype), volume[box])
-    if background:
-        volume -= background
+    if volume.dtype.kind == "f" and (count := np.count_nonzero(~np.isfinite(volume))):
+        _log.warning(f"{header.path}: {count} voxels are NaN or infinite, and are taken as background")
+    placed = {}
+    for way in ways:
+        channel = clean(volume if way is ways[-1] else volume.copy("K"), name, way)
+        if channel.damage and not way.mend:
+            _log.warning(
+                f"{header.path}: has {' and '.join(channel.damage)}, which this model's preprocessing does not remove, "
+                "so the result may be wrong; a model that is trained or fine-tuned with this release removes it"
+            )
+        if channel.values.size:
+            channel = with_kind(_place(channel, frame, header), name, way)
+        else:
+            _log.warning(f"{header.path}: the {name} channel is blank")
+        placed[way] = channel
+    return placed
+
+
+def _place(channel: Channel, frame: Frame, header: nifti.Header) -> Channel:
     matrix = frame.matrix_to(header.grid)
     if resampling.is_identity(matrix) and header.grid.ras.shape == frame.shape:
-        return volume, box
-
-    box, matrix = resampling.window(matrix, box, frame.shape)
-    volume = resampling.tissue(volume, matrix, boxes.shape_of(box))
+        return channel
+    box, matrix = resampling.window(matrix, channel.box, frame.shape)
+    values = resampling.tissue(channel.values, matrix, boxes.shape_of(box))
+    values, box = boxes.crop(values, box, values != 0)
     grids = f"\n  {header.grid}\n  {frame.grid}"
-    tight = boxes.bounding(volume != 0)
-    if tight is None:
+    if not values.size:
         raise UserError(f"{header.path}: none of its tissue lies on the grid of the case's other files:{grids}")
     if header.grid.ras.shape == frame.grid.ras.shape and not header.grid.matches(frame.grid):
         _log.warning(f"{header.path}: resampled, as it has the shape of the case's grid but lies elsewhere:{grids}")
-    placed = tuple(slice(b.start + t.start, b.start + t.stop) for b, t in zip(box, tight, strict=True))
-    return volume[tight], placed
-
-
-def _clean(volume: np.ndarray, path: Path) -> float:
-    """Find the background value, and give it to non-finite voxels.
-
-    It is 0 unless all eight corners agree on another, as they do in a skull-stripped scan that was standardised.
-    """
-    corners = volume[np.ix_([0, -1], [0, -1], [0, -1])]
-    values = np.unique(corners[np.isfinite(corners)])
-    background = values.item() if values.size == 1 else 0
-    if volume.dtype.kind == "f" and (count := np.count_nonzero(bad := ~np.isfinite(volume))):
-        _log.warning(f"{path}: {count} voxels are NaN or infinite, and are taken as background")
-        volume[bad] = background
-    return background
+    return replace(channel, values=values, box=box)

@@ -1,11 +1,51 @@
 """How a model's scans are turned into its input. It is stored with the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Window:
+    """The fixed scaling of a CT channel: clipped to `low` and `high`, less `centre`, over `unit`. All are in HU."""
+
+    channel: str
+    low: float = -1000.0
+    high: float = 8000.0
+    centre: float = 0.0
+    unit: float = 500.0
+
+    @property
+    def provisional(self) -> bool:
+        """Whether it is the default, which loses no Hounsfield units, so that a window can be fitted through it."""
+        return self == Window(self.channel)
+
+
+@dataclass(frozen=True)
 class Preprocessing:
-    pass
+    """A channel that has no window and is not `unscaled` is standardised within each scan's brain."""
+
+    mend: bool = True
+    """Whether a faint background and hot voxels are removed first."""
+    strip: bool = True
+    """Whether channels that are skull-stripped give the brain to those that are not."""
+    windows: tuple[Window, ...] = ()
+    unscaled: tuple[str, ...] = ()
+
+    def window(self, channel: str) -> Window | None:
+        return next((window for window in self.windows if window.channel == channel), None)
+
+    def standardises(self, channel: str) -> bool:
+        return self.window(channel) is None and channel not in self.unscaled
+
+    def summary(self, channels: Sequence[str]) -> str:
+        parts = []
+        if names := ", ".join(filter(self.standardises, channels)):
+            mended = ", without faint background or hot voxels" if self.mend else ""
+            parts.append(f"{names} standardised in each scan{mended}")
+        for window in self.windows:
+            fitted = f"{window.low:g} to {window.high:g} HU, as (HU - {window.centre:g}) / {window.unit:g}"
+            parts.append(f"{window.channel} {'in Hounsfield units' if window.provisional else fitted}")
+        return "; ".join([*parts, *(f"{name} as it is" for name in self.unscaled)])
 
 
-BEFORE_FORMAT_3 = Preprocessing()
+BEFORE_FORMAT_3 = Preprocessing(mend=False, strip=False)
