@@ -1,10 +1,12 @@
 import csv
+import os
 import subprocess
 import sys
 
 import nibabel
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from jaxseg.commands import evaluate
 from jaxseg.data import nifti
@@ -31,6 +33,10 @@ def read(path):
 
 def column(rows, name):
     return [float(row[name]) for row in rows]
+
+
+def printed(capsys):
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
 
 @pytest.fixture
@@ -65,26 +71,75 @@ def test_real_predictions_score_as_with_medpy_and_the_official_scorer(real_data,
         assert column(rows, name) == pytest.approx(column(expected, name), abs=1e-4), name
 
 
-def test_a_miss_counts_in_the_means_and_the_confusion_matrix(add, score, tmp_path, capsys):
+def test_a_miss_counts_in_the_means_and_the_confusion_matrix(add, score, tmp_path, capsys, caplog):
     add("found", tumour(), tumour())
     add("missed", tumour(), tumour(0, 0, 0))
     add("no_truth", None, tumour())
     rows = score()
     assert column(rows, "hd95_area") == [0, 0, 0, 374, 374, 374]
     assert "lesion_dice" not in rows[0]
-    printed = capsys.readouterr()
-    lines = [" ".join(line.split()) for line in printed.out.splitlines()]
+    lines = printed(capsys)
     assert "TC 0.5000 0.5000 1.0000 187.0000 187.0000" in lines
     assert "overall 0.5000 0.5000 1.0000 187.0000 187.0000" in lines
     assert "oedema 0.5000 0.0000 0.5000 0.0000" in lines
-    assert "no_truth.nii.gz" in printed.err
+    assert "no_truth.nii.gz" in caplog.text
     assert column(read(tmp_path / "scores_confusion.csv"), "background") == [2 * (960 - 192), 32, 64, 96]
 
 
 def test_a_case_without_any_lesion_is_scored(add, score):
     add("healthy", tumour(0, 0, 0), tumour(0, 0, 0))
-    (row,) = score("--lesionwise")
+    add("ill", tumour(1, 0, 0), tumour(1, 0, 0))
+    row, _ = score("--lesionwise", "gli")
     assert [float(value) for value in list(row.values())[2:]] == [1, 1, 1, 0, 0, 1, 0, 0, 0, 0]
+
+
+def test_a_region_that_no_truth_has_gets_no_score_and_shows_its_false_positives(add, score, capsys):
+    add("a", tumour(1, 2, 0), tumour(1, 0, 0))
+    add("b", tumour(1, 2, 0), tumour(1, 2, 4))
+    rows = [row for row in score("--labels", "brats2017", "--lesionwise") if row["region"] == "ET"]
+    for name in ("dice", "sensitivity", "hd95_pooled", "hd95_area", "lesion_dice", "lesion_hd95"):
+        assert np.isnan(column(rows, name)).all()
+    assert column(rows, "lesion_fp") == [0, 1] and column(rows, "specificity") == [1, 0.9]
+    lines = printed(capsys)
+    assert "ET - - 0.9500 - - - - 0.0000 0.5000 0.0000" in lines
+    assert any(line.startswith("ET is in none") and "96 false voxels in 1 of" in line for line in lines)
+    whole, core = (2 * 32 / 128 + 2 * 96 / 288) / 2, (1 + 2 * 32 / 160) / 2
+    assert any(line.startswith(f"overall {(whole + core) / 2:.4f}") for line in lines)
+
+
+@pytest.mark.filterwarnings("error")
+def test_truths_without_any_lesion_give_no_overall_score(add, score, capsys):
+    add("healthy", tumour(0, 0, 0), tumour(0, 0, 0))
+    score()
+    assert "overall - - - - -" in printed(capsys)
+
+
+def test_cases_that_were_trained_on_share_no_mean_with_held_out_ones(add, score, tmp_path, capsys):
+    predictions = {"a": (True, tumour()), "b": (False, tumour(0, 0, 0)), "c": (None, tumour(0, 0, 4))}
+    for case, (trained_on, values) in predictions.items():
+        add(case, tumour(), None)
+        path = tmp_path / f"predictions/{case}.nii.gz"
+        nifti.write(path, values, np.eye(4), CODINGS["brats2017"], note={"trained_on": trained_on})
+    assert [(row["case"], row["trained_on"]) for row in score()[::3]] == [("a", "true"), ("b", "false"), ("c", "")]
+    assert [line.split(";")[0] for line in printed(capsys) if line.startswith("Means")] == [
+        "Means over held-out cases (1)",
+        "Means over cases not known to be held out (1)",
+        "Means over cases that the model trained on (1)",
+    ]
+    score()
+    assert [line.split()[1] for line in printed(capsys) if line.startswith("WT")] == ["0.0000", "0.6667", "1.0000"]
+    assert column(read(tmp_path / "scores_confusion.csv"), "enhancing") == [0, 0, 0, 0]
+
+
+def test_erased_lesions_of_multiple_sclerosis_are_missed(real_data, add, score):
+    image = nibabel.load(min((real_data / "ms_masks").rglob("*.nii.gz")))
+    truth = np.asarray(image.dataobj).astype(np.uint8)
+    lesions, count = ndimage.label(truth, np.ones((3, 3, 3)))
+    add("patient", truth, truth * (lesions <= 5), image.affine)
+    (row,) = score("--lesionwise")
+    expected = {"tp": 5, "fp": 0, "fn": count - 5, "f1": 10 / (count + 5), "recall": 5 / count, "dice": 5 / count}
+    assert {name: float(row[f"lesion_{name}"]) for name in expected} == pytest.approx(expected, abs=1e-6)
+    assert score("--lesionwise", "Components") == [row]
 
 
 def test_a_missing_or_ambiguous_prediction_is_an_error(add, score, tmp_path):
@@ -137,8 +192,8 @@ def test_distances_are_in_mm_whatever_the_predictions_axis_order(add, score, tmp
 def test_each_case_gets_its_cohorts_settings_unless_one_is_named(add, score):
     for case in ("BraTS-GLI-00001-000", "BraTS-MET-00001-000"):
         add(case, tumour(1, 0, 0), tumour(0, 0, 0))
-    assert column(score("--lesionwise"), "lesion_fn")[::3] == [0, 1]
-    assert column(score("--lesionwise", "MET"), "lesion_fn")[::3] == [1, 1]
+    assert column(score("--labels", "brats2023", "--lesionwise"), "lesion_fn")[::3] == [0, 1]
+    assert column(score("--labels", "brats2023", "--lesionwise", "MET"), "lesion_fn")[::3] == [1, 1]
 
 
 @pytest.mark.parametrize(("case", "labels"), [("a", "brats2024ped"), ("BraTS-MEN-RT-0002-1", "binary")])
@@ -174,3 +229,17 @@ def test_a_mistake_gives_one_message_and_status_2(tmp_path):
     assert result.returncode == 2
     assert result.stderr.count("\n") == 1
     assert "absent" in result.stderr
+
+
+@pytest.mark.parametrize("redirection", ["", "2>&1", ">&- 2>&-"])
+def test_a_reader_that_has_left_costs_nothing(add, tmp_path, redirection):
+    add("a", tumour(), tumour())
+    add("warned_of", None, tumour())
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-m", "jaxseg.evaluate"]
+    arguments = [tmp_path / "predictions", tmp_path / "truth", "--out", tmp_path / "scores.csv"]
+    result = subprocess.run([*command, *arguments], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert result.returncode == 0 and "pipe" not in result.stderr.replace(str(tmp_path), "")
+    assert len(read(tmp_path / "scores.csv")) == 3

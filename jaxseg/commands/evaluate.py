@@ -1,12 +1,12 @@
 """Score predictions against the truth, paired by case id."""
 
 import argparse
-import sys
+import logging
 from collections import Counter
 from pathlib import Path
 
 from jaxseg.errors import UserError
-from jaxseg.metrics.cohorts import COHORTS, cohorts_by_id
+from jaxseg.metrics.cohorts import COHORTS, choose_cohorts
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,10 +26,10 @@ def _parser() -> argparse.ArgumentParser:
         "--lesionwise",
         nargs="?",
         const=True,
-        type=str.upper,
+        type=lambda text: text.lower() if text.lower() in COHORTS else text.upper(),
         choices=COHORTS,
-        metavar="COHORT",
-        help=f"add BraTS 2023's lesion-wise scores, for {', '.join(COHORTS)} (default: from each case id, else GLI)",
+        metavar="RULES",
+        help=f"add scores by lesion: {', '.join(COHORTS)} (default: each BraTS case's cohort, else components)",
     )
     return parser
 
@@ -46,11 +46,10 @@ def _check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
-    import numpy as np
-
     from jaxseg.data import codings
     from jaxseg.data.layouts import find_truths
     from jaxseg.metrics import tables
+    from jaxseg.metrics.groups import case_table, group_by_training, mean_table
     from jaxseg.metrics.overlap import row_shares
     from jaxseg.metrics.pairs import pair_up, score_pairs
 
@@ -59,27 +58,30 @@ def main(argv: list[str] | None = None) -> int:
     confusion_path = args.out.parent / f"{args.out.stem}_confusion.csv"
     _check_outputs([args.out, confusion_path], [args.truth, *truths.values(), *(pair.prediction for pair in pairs)])
     if args.lesionwise is True:
-        cohorts = cohorts_by_id(truths, coding.name)
+        cohorts = choose_cohorts(truths, coding)
     else:
         cohorts = dict.fromkeys(truths, args.lesionwise) if args.lesionwise else {}
     prediction_coding = codings.named(args.prediction_labels) if args.prediction_labels else None
     if unpaired:
-        print(f"warning: no truth for {len(unpaired)} of the files, such as {unpaired[0]}", file=sys.stderr)
+        logging.getLogger("jaxseg").warning(f"No truth for {len(unpaired)} of the files, such as {unpaired[0]}")
 
     scored = score_pairs(pairs, coding, prediction_coding=prediction_coding, cohorts=cohorts)
-    cases = {pair.case: pair.scores for pair in scored}
-    confusion = np.sum([scores.confusion for scores in cases.values()], axis=0)
-    tables.write_csv(args.out, tables.case_table(cases))
-    tables.write_csv(confusion_path, tables.confusion_table(confusion, coding.classes))
+    groups = group_by_training(scored, coding)
+    tables.write_csv(args.out, case_table(groups))
+    tables.write_csv(confusion_path, tables.confusion_table(groups[0].confusion, coding.classes))
 
     print(f"Truth: {codings.describe(coding)}")
     for used, count in Counter(pair.prediction_coding for pair in scored).items():
-        print(f"Predictions: {codings.describe(used)} in {count} of {len(cases)}")
+        print(f"Predictions: {codings.describe(used)} in {count} of {len(scored)}")
     for cohort, count in Counter(cohorts.values()).items():
-        print(f"Lesion-wise: BraTS 2023 {cohort} in {count} of {len(cases)}")
-    print("\nMeans over cases; distances in mm")
-    print(tables.as_text(tables.mean_table(list(cases.values()))))
-    print("\nShare of each true class (rows) by predicted class")
-    print(tables.as_text(tables.confusion_table(row_shares(confusion), coding.classes)))
+        rules = "plain connected components" if cohort == "components" else f"BraTS 2023 {cohort}"
+        print(f"Lesion-wise: {rules} in {count} of {len(scored)}")
+    for group in groups:
+        print(f"\nMeans over {group.title}; distances in mm\n{tables.as_text(mean_table(group))}")
+        for region, voxels in group.absent.items():
+            wrong = f"{sum(voxels)} false voxels in {sum(map(bool, voxels))} of the cases"
+            print(f"{region} is in none of these truths, so it has no score and is not in the overall mean: {wrong}")
+    print(f"\nShare of each true class (rows) by predicted class, over {groups[0].title}")
+    print(tables.as_text(tables.confusion_table(row_shares(groups[0].confusion), coding.classes)))
     print(f"\nWrote {args.out} and {confusion_path}")
     return 0

@@ -1,67 +1,89 @@
-"""Lesion-wise Dice and HD95 of BraTS 2023, where a small lesion or a stray voxel weighs as much as a large tumour."""
+"""Scores by lesion, where a small lesion or a stray voxel weighs as much as a large tumour."""
 
-from typing import NamedTuple
+import itertools
 
-import cc3d
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Int
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from jaxseg.data import boxes
 from jaxseg.data.task import Spacing
-from jaxseg.metrics import overlap
-from jaxseg.metrics.cohorts import Cohort
-from jaxseg.metrics.masks import Mask, bounding_box
+from jaxseg.metrics.cohorts import PLAIN, Cohort
+from jaxseg.metrics.masks import Mask, bounding_box, components
 from jaxseg.metrics.surface import MISS_PENALTY, hd95_area
 
-_EIGHTEEN_NEIGHBOURS = ndimage.generate_binary_structure(3, 2)
+Numbers = Int[np.ndarray, "x y z"]
 
 
-class LesionScores(NamedTuple):
-    lesion_dice: float
-    lesion_hd95: float
-    lesion_tp: int
-    lesion_fp: int
-    lesion_fn: int
-
-
-def score_lesions(truth: Mask, predicted: Mask, spacing: Spacing, cohort: Cohort) -> LesionScores:
-    """Score each true lesion against the predicted components near it; every other component is a false positive."""
-    if not (truth.any() or predicted.any()):
-        return LesionScores(1.0, 0.0, 0, 0, 0)
-    zones = _zones(truth, cohort.dilations)
-    components, component_count = cc3d.connected_components(predicted, connectivity=26, return_N=True)
-    component_boxes = ndimage.find_objects(components)
-
-    matched: set[int] = set()
-    found: list[tuple[float, float]] = []
-    missed = 0
-    for zone, zone_box in enumerate(ndimage.find_objects(zones), start=1):
-        in_zone = zones[zone_box] == zone
-        matches = np.setdiff1d(components[zone_box][in_zone], [0]).tolist()
-        # A lesion too small to count still keeps its matches from being false positives.
-        matched.update(matches)
-        if np.count_nonzero(truth[zone_box] & in_zone) * np.prod(spacing) <= cohort.negligible_mm3:
-            continue
-        if not matches:
-            missed += 1
-            continue
-        box = boxes.union([zone_box, *(component_boxes[match - 1] for match in matches)])
-        lesion, prediction = truth[box] & (zones[box] == zone), np.isin(components[box], matches)
-        found.append(
-            (overlap.dice(overlap.confusion(lesion, prediction, 2), (1,)), hd95_area(lesion, prediction, spacing))
-        )
-
-    false = component_count - len(matched)
+def score_lesions(truth: Mask, predicted: Mask, spacing: Spacing, cohort: Cohort) -> dict[str, float]:
+    """Score each true lesion against the predicted pieces near it, as BraTS 2023 does. Other pieces are false."""
+    found, false, missed = _match(truth, predicted, spacing, cohort) if truth.any() or predicted.any() else ([], 0, 0)
     scored = found + [(0.0, MISS_PENALTY)] * (missed + false)
     dice, hd95 = np.mean(scored or [(1.0, 0.0)], axis=0).tolist()
-    return LesionScores(dice, hd95, len(found), false, missed)
+    scores = {"dice": dice, "hd95": hd95, "tp": len(found), "fp": false, "fn": missed}
+    if cohort == PLAIN:
+        # F1 is that of ISLES 2022, and the harmonic mean of the other two.
+        for name, errors in {"precision": false, "recall": missed, "f1": (false + missed) / 2}.items():
+            scores[name] = len(found) / (len(found) + errors) if found else float(not scored)
+    return {f"lesion_{name}": value for name, value in scores.items()}
 
 
-def _zones(truth: Mask, dilations: int) -> Integer[np.ndarray, "x y z"]:
-    """The components of the dilated truth. The true voxels in one are a lesion, and it is that lesion's dilation."""
-    dilated = np.zeros_like(truth)
-    if truth.any():
-        box = bounding_box(truth, margin=dilations)
-        dilated[box] = ndimage.binary_dilation(truth[box], _EIGHTEEN_NEIGHBOURS, iterations=dilations)
-    return cc3d.connected_components(dilated, connectivity=26)
+def _match(
+    truth: Mask, predicted: Mask, spacing: Spacing, cohort: Cohort
+) -> tuple[list[tuple[float, float]], int, int]:
+    """The Dice and HD95 of each lesion that is found, the number of false pieces, and the number of lesions missed."""
+    # The true voxels in one zone are a lesion, and the zone is that lesion's dilation.
+    zones, _ = components(_dilated(truth, cohort.dilations))
+    pieces, sizes = components(predicted)
+    # A lesion too small to count still keeps its matches from being false positives.
+    false = len(sizes) - 1 - len(np.unique(pieces[predicted & (zones > 0)]))
+    if cohort == PLAIN:
+        pieces = _shared_out(pieces, zones, spacing)
+    piece_boxes = ndimage.find_objects(pieces)
+
+    found, missed = [], 0
+    for zone, zone_box in enumerate(ndimage.find_objects(zones), start=1):
+        in_zone = zones[zone_box] == zone
+        if np.count_nonzero(truth[zone_box] & in_zone) * np.prod(spacing) <= cohort.negligible_mm3:
+            continue
+        matches = np.unique(pieces[zone_box][in_zone & predicted[zone_box]])
+        if not matches.size:
+            missed += 1
+            continue
+        box = boxes.union([zone_box, *(piece_boxes[match - 1] for match in matches)])
+        lesion, prediction = truth[box] & (zones[box] == zone), predicted[box].copy()
+        prediction[prediction] = np.isin(pieces[box][prediction], matches)
+        dice = 2 * np.count_nonzero(lesion & prediction) / (np.count_nonzero(lesion) + np.count_nonzero(prediction))
+        found.append((float(dice), hd95_area(lesion, prediction, spacing)))
+    return found, false, missed
+
+
+def _dilated(mask: Mask, times: int) -> Mask:
+    """By the 18-neighbour element, which is three squares of 3 × 3. Shifting is many times faster than SciPy's."""
+    mask = mask.copy()
+    part = mask[bounding_box(mask, margin=times)]
+    for _ in range(times):
+        part[:] = np.any([_widened(_widened(part, a), b) for a, b in itertools.combinations(range(3), 2)], axis=0)
+    return mask
+
+
+def _widened(mask: Mask, axis: int) -> Mask:
+    result = mask.copy()
+    source, target = mask.swapaxes(0, axis), result.swapaxes(0, axis)
+    target[1:] |= source[:-1]
+    target[:-1] |= source[1:]
+    return result
+
+
+def _shared_out(pieces: Numbers, lesions: Numbers, spacing: Spacing) -> Numbers:
+    """Each voxel of a piece that touches any lesion, numbered by the nearest of the lesions that it touches."""
+    owners = np.where(pieces > 0, lesions, 0)
+    inside = np.nonzero(owners)
+    beyond = np.nonzero(np.isin(pieces, pieces[inside], kind="table") & (owners == 0))
+    if beyond[0].size:
+        # A fourth coordinate sets the pieces further apart than any two voxels, so that one tree serves them all.
+        apart = np.dot(pieces.shape, spacing)
+        seeds, voxels = (np.column_stack([np.transpose(at) * spacing, pieces[at] * apart]) for at in (inside, beyond))
+        owners[beyond] = owners[inside][KDTree(seeds, compact_nodes=False).query(voxels)[1]]
+    return owners

@@ -1,6 +1,5 @@
 """Pair prediction files with their truths, and score them."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxseg.data import codings, nifti
+from jaxseg.data.files import cores
 from jaxseg.data.layouts.folders import niftis_in
 from jaxseg.data.task import IGNORED, Coding
 from jaxseg.errors import UserError
@@ -31,6 +31,8 @@ class ScoredPair:
     case: str
     scores: CaseScores
     prediction_coding: Coding
+    trained_on: bool | None
+    """Whether the predicting model trained on this case, if the prediction's file says."""
 
 
 def pair_up(folder: Path, truths: dict[str, Path]) -> tuple[list[Pair], list[Path]]:
@@ -61,10 +63,12 @@ def score_pairs(
         truth, prediction = nifti.read_labels(pair.truth), nifti.read_labels(pair.prediction)
         used = prediction_coding or prediction.coding or coding
         cohort = COHORTS[cohorts[pair.case]] if pair.case in cohorts else None
-        return ScoredPair(pair.case, score_files(truth, prediction, coding, used, cohort), used)
+        stamp = (prediction.note or {}).get("trained_on")
+        trained_on = stamp if isinstance(stamp, bool) else None
+        return ScoredPair(pair.case, score_files(truth, prediction, coding, used, cohort), used, trained_on)
 
     # Threads suffice: decompression and the KD-trees release the GIL.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as pool:
         return list(pool.map(score, pairs))
 
 

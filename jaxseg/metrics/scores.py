@@ -28,11 +28,13 @@ def score_case(
     cohort: Cohort | None = None,
 ) -> CaseScores:
     """Score two maps of classes on one grid; lesion-wise as well if a cohort is given."""
-    confusion = overlap.confusion(truth, predicted, len(coding.classes))
     # Lesions are dilated before they are told apart, so leave room for that.
     box = bounding_box(np.logical_or(truth, predicted), margin=cohort.dilations if cohort else 0)
+    outside = truth.size - truth[box].size
     truth = np.ascontiguousarray(truth[box])
     predicted = np.where(truth == IGNORED, 0, np.ascontiguousarray(predicted[box]))
+    confusion = overlap.confusion(truth, predicted, len(coding.classes))
+    confusion[0, 0] += outside
 
     regions = {}
     for name, classes in coding.regions:
@@ -45,5 +47,5 @@ def score_case(
             "hd95_area": hd95_area(true_mask, predicted_mask, spacing),
         }
         if cohort:
-            regions[name] |= score_lesions(true_mask, predicted_mask, spacing, cohort)._asdict()
+            regions[name] |= score_lesions(true_mask, predicted_mask, spacing, cohort)
     return CaseScores(confusion, regions)

@@ -4,33 +4,13 @@ import csv
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from jaxseg.data.files import atomic
 from jaxseg.metrics.overlap import Confusion
-from jaxseg.metrics.scores import CaseScores
 
 Table = list[Sequence[str | float]]
 """A header, then rows."""
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def case_table(cases: dict[str, CaseScores]) -> Table:
-    rows: list[dict[str, str | float]] = [
-        {"case": case, "region": region, **values}
-        for case, scores in cases.items()
-        for region, values in scores.regions.items()
-    ]
-    return [list(rows[0]), *(list(row.values()) for row in rows)]
-
-
-def mean_table(cases: list[CaseScores]) -> Table:
-    """Each region's means over cases, then the means over regions."""
-    regions = cases[0].regions
-    means = np.mean([[list(values.values()) for values in case.regions.values()] for case in cases], axis=0)
-    rows = zip([*regions, "overall"], [*means, means.mean(axis=0)], strict=True)
-    return [["region", *next(iter(regions.values()))], *([name, *values.tolist()] for name, values in rows)]
 
 
 def confusion_table(confusion: Confusion, classes: tuple[str, ...]) -> Table:
@@ -43,7 +23,9 @@ def write_csv(path: Path, table: Table) -> None:
 
 
 def as_text(table: Table) -> str:
-    cells = [[f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row] for row in table]
+    cells = [
+        [f"{cell:.4f}".replace("nan", "-") if isinstance(cell, float) else str(cell) for cell in row] for row in table
+    ]
     first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
     return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells)
 
