@@ -28,7 +28,7 @@ def options() -> argparse.ArgumentParser:
     parser = benchmark.options()
     parser.prog, parser.description = "python -m tools.compare", __doc__
     parser.add_argument("--torch-python", default=sys.executable, metavar="PATH", help="a Python that has PyTorch")
-    parser.add_argument("--torch-precision", nargs="+", choices=("bfloat16", "float32"), default=["bfloat16"])
+    parser.add_argument("--torch-precision", nargs="+", choices=("bfloat16", "float32"), help="default: jaxseg's")
     parser.add_argument("--torch-options", default="", metavar="TEXT", help="passed on to tools.torch_peer")
     return parser
 
@@ -51,7 +51,7 @@ def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
     command += ["--patch", *like["patch"], "--batch", like["batch"], "--repeats", args.repeats]
     command += shlex.split(args.torch_options)
     timings = {}
-    for precision in args.torch_precision:
+    for precision in args.torch_precision or [like["precision"]]:
         for suffix, variables in _ALLOCATORS.items() if like["device"] == "cpu" else [("", {})]:
             arguments = [*map(str, command), "--precision", precision]
             done = subprocess.run(arguments, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True)

@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import jax
 import pytest
 
 from jaxseg.ops import choose_dtype
@@ -9,6 +12,7 @@ from jaxseg.ops import choose_dtype
         ("auto", "cpu", "flags : avx2 f16c", "float32"),
         ("auto", "cpu", "flags : avx2 avx512_bf16", "bfloat16"),
         ("auto", "cpu", "Features : asimd bf16", "bfloat16"),
+        ("auto", "cpu", "Features : asimd asimdhp\nSerial : 10000000bf16a2c4", "float32"),
         ("auto", "cpu", None, "float32"),
         ("auto", "gpu", None, "bfloat16"),
         ("bfloat16", "cpu", "flags : avx2", "bfloat16"),
@@ -19,3 +23,19 @@ def test_auto_takes_bfloat16_only_where_the_hardware_has_it(tmp_path, precision,
     if flags:
         (tmp_path / "cpuinfo").write_text(flags)
     assert choose_dtype(precision, platform, tmp_path / "cpuinfo") == expected
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [
+        (["7.0"], "float32"),
+        (["7.5"], "float32"),
+        (["8.0"], "bfloat16"),
+        (["12.0"], "bfloat16"),
+        (["gfx942"], "bfloat16"),
+        (["9.0", "6.1"], "float32"),
+    ],
+)
+def test_gpus_without_bfloat16_tensor_cores_get_float32(monkeypatch, capabilities, expected):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability=own) for own in capabilities])
+    assert choose_dtype("auto", "gpu") == expected and choose_dtype("bfloat16", "gpu") == "bfloat16"
