@@ -1,12 +1,13 @@
 """What the commands share: some argument types, and how they start and end."""
 
 import argparse
+import errno
 import importlib
 import io
 import os
 import sys
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from jaxseg.errors import UserError
 
@@ -54,11 +55,33 @@ def _restart_with_huge_pages() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
 
 
-def run(main: Callable[[], int]) -> NoReturn:
+class _Output(io.FileIO):
+    """A reader that has left, as `head` or a closed terminal does, costs the text and not the work."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EIO):
+                raise
+            return len(data)
+
+
+def _outlive_readers() -> None:
+    # Fill any standard stream that is closed, or the next file to be opened would get a library's messages.
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(null, True)
+    os.close(null)
+    for name, errors in (("stdout", "replace"), ("stderr", "backslashreplace")):
+        if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
+            output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(output, stream.encoding, errors, line_buffering=True))
+
+
+def run(main: Callable[[], int | None]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
     _restart_with_huge_pages()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    _outlive_readers()
     try:
         sys.exit(main())
     except (UserError, OSError) as error:

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import psutil
 
-from jaxseg.data.files import cache_folder, cores
+from jaxseg.data.files import cores
+from jaxseg.devices import compile_cache
 from jaxseg.errors import UserError, require
 
 _CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
@@ -37,9 +38,7 @@ def start(cpu_devices: int) -> None:
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "xla_force_host_platform_device_count" not in flags:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_devices)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compile_cache.enable()
 
 
 def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:

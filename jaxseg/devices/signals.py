@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into a request to checkpoint and stop."""
+"""Turning SIGTERM, Ctrl-C and a closed terminal into a request to checkpoint and stop."""
 
 import signal
 import threading
@@ -25,8 +25,10 @@ def deferred() -> Iterator[Callable[[], int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+    # Under nohup a closed terminal is no reason to stop.
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) == signal.SIG_DFL)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers if in_main_thread}
     try:
         yield lambda: received[0] if received else 0
     finally:

@@ -19,8 +19,9 @@ with signals.deferred() as received:
         time.sleep(0.01)
 """
 PARENT = """
-import sys
+import signal, sys
 from jaxseg.devices import children
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup.
 children._CTRL_C_SECONDS = 0.2
 sys.exit(children.run([sys.executable, "-c", sys.argv[1]]))
 """
@@ -33,6 +34,7 @@ sys.exit(children.run([sys.executable, "-c", sys.argv[1]]))
         (os.kill, signal.SIGTERM, 143, signal.SIGTERM),
         (os.kill, signal.SIGINT, 130, signal.SIGTERM),
         (os.killpg, signal.SIGINT, 130, signal.SIGINT),
+        (os.killpg, signal.SIGHUP, 129, signal.SIGHUP),
     ],
 )
 def test_a_child_checkpoints_and_ends_however_its_parent_is_stopped(pytestconfig, send, number, status, received):
