@@ -35,7 +35,6 @@ config = Config(
     averaging=0.1,
     window_overlap=0.25,
     cleanup=Cleanup(),
-    precision="auto",
     train_fraction=0.8,
     # Compiling the validation on patches would take a good part of a short run.
     validation_patches=0,

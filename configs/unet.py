@@ -24,7 +24,6 @@ config = Config(
     averaging=0.05,
     window_overlap=0.5,
     cleanup=Cleanup(),
-    precision="auto",
     train_fraction=0.8,
     validation_patches=100,
 )

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -11,11 +12,14 @@ import numpy as np
 from jaxseg import config
 from jaxseg.data import phantoms
 from jaxseg.devices.parallel import Team
-from jaxseg.training.problem import Problem
+from jaxseg.planning.request import Request
+from jaxseg.training import run
 from jaxseg.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = ["network.widths=4,8", "sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=3"]
+LIGHT = ("per_class", "sampler.batch=1", "network.widths=4,")
+"""The config and settings of the run that is quickest to compile."""
 SHAPE = (28, 30, 26)
 
 
@@ -23,15 +27,24 @@ def team(devices):
     return Team(tuple(jax.devices()[:devices]))
 
 
-def problem(name="basass", *assignments, subjects=3, val=0):
-    scans = [phantoms.subject(seed, SHAPE) for seed in range(subjects + val)]
-    return Problem(config.load(name, [*TINY, *assignments]), phantoms.TASK, scans[:subjects], scans[subjects:])
+def tiny(name="basass", *assignments):
+    return config.load(name, [*TINY, *assignments])
 
 
-def trainer(problem, devices=1, slots=None):
-    trainer = Trainer(problem, team(devices), slots)
+def subjects(count=3):
+    return [phantoms.subject(seed, SHAPE) for seed in range(count)]
+
+
+def trainer(config, devices=1, slots=None, train=None):
+    trainer = Trainer(config, phantoms.TASK, train or subjects(), team(devices), slots=slots)
     trainer.begin_epoch()
     return trainer
+
+
+def train_here(data, out, name="basass", *assignments, started=None, **options):
+    """A run in this process."""
+    request = Request(name, data, settings=(*TINY, *assignments), **options)
+    return run.train(request, out, time.monotonic() if started is None else started)
 
 
 def start(*arguments, cwd=None, env=None, file_limit=None):
@@ -52,8 +65,8 @@ def jaxseg(*arguments, status=0, **options):
     return out + err
 
 
-def weights(run):
-    with np.load(Path(run) / "model" / "weights.npz") as stored:
+def weights(folder):
+    with np.load(Path(folder) / "model" / "weights.npz") as stored:
         return dict(stored)
 
 

@@ -54,19 +54,17 @@ def phantom_dice(args: argparse.Namespace, epochs: int) -> float:
     from jaxseg.devices.parallel import Team
     from jaxseg.inference.segmenter import Segmenter
     from jaxseg.training import validation
-    from jaxseg.training.problem import Problem
     from jaxseg.training.trainer import Trainer
 
     runtime.start(1)
     subjects = [phantoms.subject(seed, tuple(args.volume)) for seed in range(args.subjects + 2)]
-    problem = Problem(config.load(args.config, [*args.set, "form=folded"]), phantoms.TASK, subjects[2:])
     team = Team(Team.on_this_host().devices[:1])
-    trainer = Trainer(problem, team)
+    trainer = Trainer(config.load(args.config, [*args.set, "form=folded"]), phantoms.TASK, subjects[2:], team)
     for _ in range(epochs):
         trainer.begin_epoch()
         trainer.advance(trainer.epoch_steps, epochs * trainer.epoch_steps)
     scores = validation.score(Segmenter([trainer.model()], team, form="folded"), subjects[:2])
-    return validation.mean_dice(scores)["WT"]
+    return validation.mean_dice(scores, phantoms.TASK)["WT"]
 
 
 def time_form(args: argparse.Namespace, form: str, flags: str, jobs: tuple[str, ...]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The jobs, for one choice of precision, form and device count."""
 
-import dataclasses
 import math
 import resource
 import sys
@@ -15,6 +14,7 @@ from jax import lax
 
 from jaxseg import config as configs
 from jaxseg.benchmarking.timing import ceilings, timed
+from jaxseg.config import Config
 from jaxseg.data import phantoms
 from jaxseg.data.records import describe
 from jaxseg.data.task import Shape
@@ -26,7 +26,6 @@ from jaxseg.models import Mode
 from jaxseg.ops import FORMS, likeliest
 from jaxseg.ops.forms import Plain
 from jaxseg.sampling import Clock, Dense
-from jaxseg.training.problem import Problem
 from jaxseg.training.trainer import Trainer
 
 
@@ -42,7 +41,7 @@ class Setup:
     trace: Path | None = None
 
 
-def forward_flops(problem: Problem, shape: Shape) -> int:
+def forward_flops(config: Config, shape: Shape) -> int:
     """Of the convolutions over one input of `shape`, as the plain form does them: no form's savings are deducted."""
     counted = []
 
@@ -55,19 +54,19 @@ def forward_flops(problem: Problem, shape: Shape) -> int:
             counted.append(2 * kernel.size * math.prod(x.shape[:-1]) // 8)
             return super().down_conv(x, kernel)
 
-    image = jax.ShapeDtypeStruct((1, *shape, len(problem.task.channels)), jnp.float32)
+    image = jax.ShapeDtypeStruct((1, *shape, len(phantoms.TASK.channels)), jnp.float32)
     jax.eval_shape(
-        lambda x: problem.config.network.init(jax.random.key(0), x, problem.classes, Mode(Counting())), image
+        lambda x: config.network.init(jax.random.key(0), x, len(phantoms.TASK.coding.classes), Mode(Counting())), image
     )
     return sum(counted)
 
 
 class _Jobs:
-    def __init__(self, setup: Setup, problem: Problem, team: Team) -> None:
-        self._setup, self._problem = setup, problem
-        self.trainer = Trainer(problem, team, (setup.subjects, 0))
+    def __init__(self, setup: Setup, config: Config, team: Team) -> None:
+        self._setup, self._config, self._subject = setup, config, phantoms.subject(0, setup.volume)
+        self.trainer = Trainer(config, phantoms.TASK, [self._subject] * setup.subjects, team, slots=(setup.subjects, 0))
         self.trainer.begin_epoch()
-        self.patch = problem.config.sampler.extent(self.trainer.pool.shape)
+        self.patch = config.sampler.extent(self.trainer.pool.shape)
         # As in training, an accelerator takes many steps to a dispatch.
         self._queued = 1 if team.platform == "cpu" else 10
 
@@ -77,16 +76,16 @@ class _Jobs:
 
     def _per_step(self, timing: dict[str, float], count: int) -> dict[str, float]:
         seconds = timing["seconds"] / count
-        return timing | {"seconds": seconds, "per_second": self._problem.config.sampler.batch / seconds}
+        return timing | {"seconds": seconds, "per_second": self._config.sampler.batch / seconds}
 
     def step(self) -> dict[str, float]:
         """Everything that training does for a step, sampling and the tally included."""
         timing = self._per_step(timed(lambda: self.advance(self._queued), self._setup.repeats), self._queued)
-        return timing | {"flops": 3 * forward_flops(self._problem, self.patch) * timing["per_second"]}
+        return timing | {"flops": 3 * forward_flops(self._config, self.patch) * timing["per_second"]}
 
     def whole_pass(self) -> dict[str, float]:
         """Scans to labels, one on each device at once. Seconds are per scan."""
-        trainer, scan = self.trainer, self._problem.train[0].image
+        trainer, scan = self.trainer, self._subject.image
         team, forward = trainer.team, trainer.forward
         images = team.pmap(lambda x: x)(window.stack([scan] * len(team), trainer.pool.shape, scan))
         variables, labels = (
@@ -95,7 +94,7 @@ class _Jobs:
         )
         timing = timed(lambda: labels(forward(variables, images)), self._setup.repeats, self._queued)
         rate = len(team) / timing["seconds"]
-        flops = rate * forward_flops(self._problem, trainer.pool.shape)
+        flops = rate * forward_flops(self._config, trainer.pool.shape)
         return timing | {"seconds": 1 / rate, "per_second": rate, "flops": flops}
 
     def sampling(self) -> dict[str, float]:
@@ -132,7 +131,7 @@ class _Jobs:
         trainer.end_epoch()
         trainer.begin_epoch()
         seconds = time.perf_counter() - warm
-        patches = trainer.epoch_steps * self._problem.config.sampler.batch
+        patches = trainer.epoch_steps * self._config.sampler.batch
         return {"seconds": seconds, "compile_seconds": warm - start, "per_second": patches / seconds}
 
 
@@ -150,10 +149,8 @@ def measure(setup: Setup) -> dict[str, Any]:
     available = jax.local_devices()
     require((setup.devices or 0) <= len(available), f"--devices {setup.devices}: there are only {len(available)}")
     team = Team(tuple(available[: setup.devices])) if setup.devices else Team.for_batch(config.sampler.batch)
-    one = phantoms.subject(0, setup.volume)
-    problem = Problem(config, phantoms.TASK, [dataclasses.replace(one, id=str(n)) for n in range(setup.subjects)])
     with runtime.memory_advice("lower --volume, --subjects or --set sampler.batch"):
-        jobs = _Jobs(setup, problem, team)
+        jobs = _Jobs(setup, config, team)
         by_name = {"step": jobs.step, "pass": jobs.whole_pass, "sampling": jobs.sampling, "epoch": jobs.epoch}
         results = {name: by_name[name]() for name in setup.jobs}
         peak = _peak_bytes(team)

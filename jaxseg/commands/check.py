@@ -1,4 +1,4 @@
-"""Describe a data set, and list every problem that would stop training or prediction."""
+"""Describe a data set, list every problem with it, and print the plan that training would follow."""
 
 import argparse
 import logging
@@ -8,6 +8,9 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxseg.commands import train
+from jaxseg.errors import UserError
+
 if TYPE_CHECKING:
     from jaxseg.data.survey import Survey
 
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="jaxseg check", description=__doc__)
     parser.add_argument("data", type=Path, help="a case folder, a folder of cases or a CSV manifest")
-    parser.add_argument("--labels", metavar="CODING", help="the label coding, such as brats2023, or a dataset.json")
+    train.add_plan_options(parser)
     args = parser.parse_args(argv)
 
     from rich.console import Console
@@ -29,17 +32,33 @@ def main(argv: list[str] | None = None) -> int:
         with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
             bar = progress.add_task("Reading", total=None)
             found = survey(args.data, args.labels, lambda total: progress.update(bar, total=total, advance=1))
+        plan = _plan(args, found)
     finally:
         log.removeHandler(notices)
 
     for heading, text in _facts(found):
         print(f"{heading:<10}{text}")
+    if plan:
+        print(f"\nThe plan for {args.config}\n{plan}\n")
     for notice in sorted({record.getMessage() for record in notices.buffer}):
         print(f"notice: {notice}")
     for problem in found.problems:
         print(f"problem: {problem}")
     print(f"\n{_count(len(found.problems), 'problem') if found.problems else 'No problems'} found.")
     return 2 if found.problems else 0
+
+
+def _plan(args: argparse.Namespace, found: "Survey") -> str | None:
+    if found.problems or not found.class_counts:
+        return None
+    from jaxseg.planning import planner
+    from jaxseg.planning.request import Request
+
+    try:
+        return planner.make(Request.of(vars(args)))[0].summary()
+    except UserError as error:
+        found.problems.append(str(error))
+        return None
 
 
 def _facts(found: "Survey") -> Iterator[tuple[str, str]]:
@@ -55,9 +74,6 @@ def _facts(found: "Survey") -> Iterator[tuple[str, str]]:
         common = [f"{grid} ({_count(cases, 'case')})" for grid, cases in grids.most_common(3)]
         others = [_count(len(grids) - 3, "other grid")] if len(grids) > 3 else []
         yield "Grid", f"{name}: {'; '.join(common + others) or 'unknown'}"
-    if found.task and labelled:
-        spacing = "×".join(f"{length:g}" for length in found.task.spacing)
-        yield "Model", f"would work at {spacing} mm, and write on the grid of {found.task.grid_channel}"
     if coding and found.class_counts:
         yield "Regions", "; ".join(f"{n}: {', '.join(coding.classes[c] for c in parts)}" for n, parts in coding.regions)
         brain = sum(map(sum, found.class_counts))

@@ -8,6 +8,8 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from jaxseg.devices.parallel import is_leader
+
 _LOG_SECONDS = 30
 
 
@@ -17,8 +19,8 @@ class Show(Protocol):
 
 
 @contextmanager
-def bar(title: str, visible: bool = True) -> Iterator[Show]:
-    console = Console(stderr=True, quiet=not visible, markup=False, highlight=False, soft_wrap=True)
+def bar(title: str) -> Iterator[Show]:
+    console = Console(stderr=True, quiet=not is_leader(), markup=False, highlight=False, soft_wrap=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[status]}")
     logged = time.monotonic()
     with Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal) as progress:

@@ -35,8 +35,9 @@ def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
     from jaxseg import config as configs
+    from jaxseg.planning import planner
+    from jaxseg.planning.request import Request
     from jaxseg.reporting import page, table
-    from jaxseg.training import sources
 
     names = {configs.find(config).stem: config for config in args.config}
     require(len(names) == len(args.config), "each --config needs a file name of its own")
@@ -52,10 +53,7 @@ def main(argv: list[str] | None = None) -> int:
     shared += ["--set", *args.set, f"train_fraction={first.train_fraction}"]
 
     # Prepared here, so that the first config's minutes do not pay for everyone.
-    for held_out in map(str, range(args.folds)) if args.folds > 1 else [None]:
-        sources.gather(
-            sources.Sources(args.data, args.val, args.labels, held_out, args.folds if held_out else None), first
-        )
+    planner.prepare_all(Request(args.config[0], args.data, args.val, args.labels))
 
     runs = []
     # Configs vary fastest, so that a study cut short still has whole comparisons.

@@ -1,13 +1,14 @@
 """Finding and running a config file."""
 
-import ast
 import importlib.util
 import sys
 import traceback
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from jaxseg.config import fingerprints
 from jaxseg.config.overrides import override
 from jaxseg.config.schema import Config
 from jaxseg.errors import UserError, require
@@ -15,6 +16,7 @@ from jaxseg.errors import UserError, require
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package once installed, beside it in a clone.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_neighbours: list[str] = []
 
 
 def find(name: str | Path) -> Path:
@@ -30,12 +32,6 @@ def find(name: str | Path) -> Path:
     return path
 
 
-def fingerprint(name: str | Path) -> str | None:
-    """Of a user's config file, whose functions can change while its values do not. Comments do not count."""
-    path = find(name)
-    return None if path.parent == SHIPPED else f"{zlib.crc32(ast.unparse(ast.parse(path.read_bytes())).encode()):08x}"
-
-
 def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:
     """Run a config file, and apply `key=value` assignments to its `config`."""
     path = find(name)
@@ -44,7 +40,8 @@ def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:
     # Dataclasses resolve their annotations through sys.modules.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        with nullcontext() if path.parent == SHIPPED else _importing_from(path.resolve().parent):
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
@@ -52,6 +49,23 @@ def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:
     if not isinstance(config, Config):
         raise UserError(f"{path} must assign a jaxseg.config.Config to `config`")
     return adjust(config, assignments)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Let a config import the modules beside it, as they are now: not as an earlier config found them, or cached."""
+    for name in _neighbours:
+        sys.modules.pop(name, None)
+    before, caching = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = caching
+        new = sys.modules.keys() - before
+        _neighbours[:] = [name for name in new if not fingerprints.is_library(name) and not name.startswith("jaxseg_")]
 
 
 def adjust(config: Config, assignments: Sequence[str]) -> Config:

@@ -1,7 +1,10 @@
-"""An experiment's settings. The defaults are the thesis's; a config file assigns one to `config`."""
+"""Every setting, and its limits. The defaults are the thesis's."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import numpy as np
 
 from jaxseg import losses
 from jaxseg.cleanup import Cleanup
@@ -10,6 +13,10 @@ from jaxseg.models import Network, VNet
 from jaxseg.models.heads import Outputs
 from jaxseg.optimizers import Adam, Optimizer
 from jaxseg.sampling import Augmentation, BaseASS, Sampler
+
+MACHINE = ("form", "pool_gb", "checkpoint_seconds")
+"""Settings of how the machine is used. They are no part of a run's plan, and may change when it is resumed."""
+_MOST_CHANNELS, _MOST_LAYERS, _MOST_PATCHES, _MOST_VOXELS = 4096, 64, 4096, 2**31
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Config:
     train_fraction: float = 0.6
     validation_patches: int = 400
     norm_momentum: float = 0.99
-    precision: Literal["bfloat16", "float32", "auto"] = "bfloat16"
+    precision: Literal["bfloat16", "float32", "auto"] = "auto"
     form: Literal["auto", "plain", "direct", "folded", "sliced"] = "auto"
     pool_gb: float | None = None
     """Memory for resident scans over all devices; by default 40% of what they have."""
@@ -43,7 +50,6 @@ class Config:
     window_overlap: float | None = None
     """Predict in patch-sized windows that overlap by this share, with Gaussian blending, instead of in one pass."""
     cleanup: Cleanup | None = None
-    """Its thresholds are upper limits, which the training labels may lower."""
     fit_sizes: bool = False
     """Take the sampler's patch and batch as upper limits, and lower them to suit the scans and the devices."""
 
@@ -55,7 +61,19 @@ class Config:
         require(self.averaging is None or 0 < self.averaging <= 1, "averaging must be above 0 and at most 1, or none")
         require(0 <= (self.window_overlap or 0) <= 0.9, "window_overlap must be from 0 to 0.9, or none")
         require(self.pool_gb is None or self.pool_gb > 0, "pool_gb must be above 0")
-        require(min(getattr(self.network, "widths", [1]), default=0) >= 1, "network.widths must all be at least 1")
+        sizes = ("widths", 1, _MOST_CHANNELS), ("hidden", 1, _MOST_CHANNELS), ("blocks", 0, _MOST_LAYERS)
+        for name, least, most in sizes:
+            values = np.ravel(getattr(self.network, name, least)).tolist()
+            require(
+                (values or name != "widths")
+                and len(values) <= _MOST_LAYERS
+                and all(least <= n <= most for n in values if isinstance(n, int)),
+                f"network.{name} takes up to {_MOST_LAYERS} numbers, each from {least} to {most}",
+            )
+        require(
+            self.sampler.batch <= _MOST_PATCHES and self.sampler.batch * math.prod(self.sampler.patch) <= _MOST_VOXELS,
+            f"sampler.batch and .patch may give up to {_MOST_PATCHES} patches, of {_MOST_VOXELS:,} voxels in all",
+        )
         require(min(self.l1, self.l2, self.validation_patches) >= 0, "l1, l2 and validation_patches cannot be negative")
         patch, multiple = self.sampler.patch, self.network.multiple
         nearest = tuple(max(round(side / multiple), 1) * multiple for side in patch)
@@ -72,7 +90,7 @@ class Config:
     def first_stage(self) -> "Config":
         """The locator's config, with its length, its use of the machine and any augmentation taken from this one."""
         assert self.locator
-        shared = {name: getattr(self, name) for name in ("precision", "form", "pool_gb", "checkpoint_seconds")}
+        shared = {name: getattr(self, name) for name in ("precision", *MACHINE)}
         shared["augmentation"] = self.locator.config.augmentation or self.augmentation
         return replace(self.locator.config, epochs=max(round(self.epochs * self.locator.length), 1), **shared)
 

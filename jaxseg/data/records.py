@@ -26,8 +26,9 @@ def shipped(base: type) -> list[type]:
     return [kind for child in children if child.__module__.startswith("jaxseg.") for kind in (child, *shipped(child))]
 
 
-def _title(definition: Any) -> str:
+def title(value: Any) -> str:
     """A shipped class or function goes by its bare name, so that moving it does not orphan stored runs."""
+    definition = value if hasattr(value, "__qualname__") else type(value)
     return definition.__qualname__ if definition.__module__.startswith("jaxseg.") else f"user:{definition.__qualname__}"
 
 
@@ -37,7 +38,7 @@ def _is_record(value: Any) -> bool:
 
 def describe(value: Any) -> Any:
     if _is_record(value):
-        return {"type": _title(type(value))} | {name: describe(getattr(value, name)) for name in field_names(value)}
+        return {"type": title(type(value))} | {name: describe(getattr(value, name)) for name in field_names(value)}
     if isinstance(value, functools.partial):
         return describe({"type": value.func, "args": value.args} | value.keywords)
     if isinstance(value, dict):
@@ -48,7 +49,7 @@ def describe(value: Any) -> Any:
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
-    return _title(value if hasattr(value, "__qualname__") else type(value))
+    return title(value)
 
 
 def parts(value: Any) -> Iterator[Any]:
@@ -60,8 +61,10 @@ def parts(value: Any) -> Iterator[Any]:
 
 def restore(kind: Any, stored: Any, known: Sequence[Any] = ()) -> Any:
     """The value of type `kind` that `stored` describes. A function, or a user's class, must be among `known`."""
+    if kind == dict[str, Any]:
+        return stored
     for value in known:
-        if (callable(value) or _is_record(value)) and describe(value) == stored:
+        if callable(value) and describe(value) == stored:
             return value
     if typing.get_origin(kind) in UNIONS:
         kind = typing.get_args(kind)[0]
@@ -74,10 +77,14 @@ def restore(kind: Any, stored: Any, known: Sequence[Any] = ()) -> Any:
     if not dataclasses.is_dataclass(kind) and ("type" not in stored or typing.get_origin(kind) is dict):
         return {key: restore((Any, *arguments)[-1], item, known) for key, item in stored.items()}
     classes = [*map(type, filter(_is_record, known)), *([kind, *shipped(kind)] if isinstance(kind, type) else [])]
-    found = [each for each in classes if _title(each) == stored["type"]] if "type" in stored else [kind]
+    found = [each for each in classes if title(each) == stored["type"]] if "type" in stored else [kind]
     require(found, f"{str(stored.get('type')).removeprefix('user:')} is not shipped; give the --config that defines it")
-    hints = typing.get_type_hints(found[0])
-    return found[0](**{name: restore(hints[name], item, known) for name, item in stored.items() if name != "type"})
+    # A known one has the fields that JSON cannot hold.
+    alike: list[Any] = [(describe(value), value) for value in known if type(value) is found[0]]
+    own, base = min(alike, key=lambda pair: len(differences(pair[0], stored)), default=({}, None))
+    hints, changed = typing.get_type_hints(found[0]), [name for name in stored if own.get(name, ...) != stored[name]]
+    fields = {name: restore(hints[name], stored[name], known) for name in changed if name != "type"}
+    return found[0](**fields) if base is None else dataclasses.replace(base, **fields)
 
 
 def flatten(description: dict[str, Any], prefix: str = "") -> dict[str, Any]:

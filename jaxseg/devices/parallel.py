@@ -108,6 +108,11 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def say(text: str) -> None:
+    if is_leader():
+        print(text, flush=True)
+
+
 def from_all_hosts(numbers: Sequence[int]) -> np.ndarray:
     """`[process, number]`."""
     mine = np.array(numbers, np.int32)

@@ -37,6 +37,8 @@ class Stage:
     """Every stage but the last has one."""
     least_window: Shape | None = None
     """Scans are centred in this, grown where they do not fit. Without it, the window follows each scan's own size."""
+    probe: tuple[float, ...] = ()
+    """What a user's own network answered to a fixed image when it was stored."""
 
     @property
     def head(self) -> Head:

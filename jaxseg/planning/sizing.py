@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 from jaxseg.config import Config
 from jaxseg.data.task import Shape
-from jaxseg.models import Conv
+from jaxseg.inference import window
+from jaxseg.models import Act, Conv, Network
 from jaxseg.models.layers import variable_shapes
 from jaxseg.ops import choose_dtype
 from jaxseg.sampling import Dense
@@ -21,18 +24,35 @@ _STATE_COPIES = 8
 """Of the weights, in float32: moments, the average, gradients and the update's temporaries."""
 
 
-def step_bytes(config: Config, channels: int) -> tuple[float, float]:
-    """An estimate of a device's memory for a step: what is fixed, and what each voxel of its patches adds."""
-    network = config.network
-    shapes = variable_shapes(
-        network, channels, 4, capture_intermediates=lambda layer, _: isinstance(layer, Conv), mutable=True
-    )
+class Anatomy(NamedTuple):
+    weights: int
+    features: float
+    """The convolutions' outputs, for each voxel of the input."""
+    normalises_each: bool
+    """Whether statistics are taken over each input, so that its size matters."""
+
+
+def anatomy(network: Network, channels: int) -> Anatomy:
+    measuring = []
+
+    def capture(layer: nn.Module, _: str) -> bool:
+        measuring.append(
+            isinstance(layer, nn.InstanceNorm | nn.GroupNorm) or (isinstance(layer, Act) and layer.norm == "instance")
+        )
+        return isinstance(layer, Conv)
+
+    shapes = variable_shapes(network, channels, 4, capture_intermediates=capture, mutable=True)
     weights, features = (
         sum(leaf.size for leaf in jax.tree.leaves(shapes.get(kind))) for kind in ("params", "intermediates")
     )
+    return Anatomy(weights, features / network.multiple**3, any(measuring))
+
+
+def step_bytes(config: Config, shape: Anatomy, channels: int) -> tuple[float, float]:
+    """An estimate of a device's memory for a step: what is fixed, and what each voxel of its patches adds."""
     dtype = choose_dtype(config.precision, jax.default_backend())
-    each_voxel = (features / network.multiple**3 + channels) * dtype.itemsize
-    return _STATE_COPIES * 4 * weights, _COPIES * each_voxel
+    each_voxel = (shape.features + channels) * dtype.itemsize
+    return _STATE_COPIES * 4 * shape.weights, _COPIES * each_voxel
 
 
 def fit(
@@ -41,14 +61,15 @@ def fit(
     """The patch and batch, given the shapes of the brains and the `memory` that each device has for a step.
 
     The patch shrinks to the median brain, and then along its longest side until two fit, or one on each device.
-    The batch takes what memory is left. Dense training keeps its window, which `brains` then gives.
+    The batch takes what memory is left. Dense training keeps its window.
     """
     sampler, multiple = config.sampler, config.network.multiple
-    fixed, each_voxel = step_bytes(config, channels)
+    fixed, each_voxel = step_bytes(config, anatomy(config.network, channels), channels)
     voxels = (memory - fixed) / each_voxel
     patch = np.minimum(sampler.patch, np.ceil(np.median(brains, 0) / multiple).astype(int) * multiple).tolist()
     least = -(-min(sampler.batch, 2) // devices)
     if whole := isinstance(sampler, Dense):
+        brains = [sampler.window(window.fit(brains, multiple))] * len(brains)
         patch, least = list(brains[0]), 1
     while not whole and least * math.prod(patch) > voxels and max(patch) > 2 * multiple:
         patch[np.argmax(patch)] -= multiple

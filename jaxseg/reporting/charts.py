@@ -1,5 +1,6 @@
 """Figures of a run's numbers: learning curves, Dice by case, what was sampled, confusion and throughput."""
 
+import textwrap
 from typing import Literal
 
 import numpy as np
@@ -61,7 +62,9 @@ def dice_boxes(results: list[Result]) -> Figure:
                 flierprops={"markersize": 6},
             )
             ax.plot(values, [index] * len(values), "o", color=colour(index), alpha=0.6)
-        ax.set_yticks(range(len(results)), [result.name if panel % columns == 0 else "" for result in results])
+        ax.set_yticks(
+            range(len(results)), [textwrap.fill(result.name, 30) if panel % columns == 0 else "" for result in results]
+        )
         ax.set(title=region, xlabel="Dice", xlim=(-0.03, 1.03), ylim=(len(results) - 0.4, -0.6))
         ax.grid(axis="x")
     return figure

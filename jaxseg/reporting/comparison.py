@@ -4,6 +4,7 @@ The case is the unit: its Dice is first averaged over the runs of a config that 
 do not pass for more patients.
 """
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -41,18 +42,16 @@ class Result:
     """Mean time of a run."""
     patches_per_second: float
     """Median over epochs, so that the one that compiles does not count."""
-    varied_settings: list[str]
-    """Settings on which the runs pooled under this name disagree."""
 
 
 def compare(runs: list[Run]) -> list[Result]:
-    """One result for each config name, in order of first appearance."""
-    groups = group_by_name(runs)
-    baseline = case_dice(groups[runs[0].name])
-    results = []
+    """One result for each experiment, in order of first appearance."""
+    groups = experiments(runs)
+    baseline = case_dice(next(iter(groups.values())))
+    results: list[Result] = []
     for name, group in groups.items():
         scores = case_dice(group)
-        shared = {} if name == runs[0].name else paired_differences(scores, baseline)
+        shared = paired_differences(scores, baseline) if results else {}
         rates = [record["patches_per_second"] for run in group for record in run.records("train")]
         results.append(
             Result(
@@ -62,31 +61,48 @@ def compare(runs: list[Run]) -> list[Result]:
                 difference=_estimates(shared),
                 published=_published(group[0]),
                 seconds=float(np.mean([run.seconds for run in group])),
-                patches_per_second=float(np.median(rates)),
-                varied_settings=_varied_settings(group),
+                patches_per_second=float(np.median(rates or [np.nan])),
             )
         )
     return results
 
 
-def group_by_name(runs: list[Run]) -> dict[str, list[Run]]:
-    groups: dict[str, list[Run]] = {}
+def experiments(runs: list[Run]) -> dict[str, list[Run]]:
+    """Only folds and seeds are pooled. Other runs of one config are named by what differs between them."""
+    groups: dict[tuple[str, str], list[Run]] = {}
     expected = runs[0].task.coding
     for run in runs:
         if (run.task.coding.classes, run.task.coding.regions) != (expected.classes, expected.regions):
             raise UserError(f"{run.folder} and {runs[0].folder} have different classes or regions: report them apart")
-        groups.setdefault(run.name, []).append(run)
-    return groups
+        groups.setdefault((run.name, json.dumps(run.recipe(), sort_keys=True)), []).append(run)
+
+    def name(run: Run) -> str:
+        own, others = run.recipe(), [group[0].recipe() for group in groups.values() if group[0].name == run.name]
+        varied = [key for key in own if any(other.get(key, own[key]) != own[key] for other in others)]
+        # A part that is swapped or switched is named once, and not by each of its settings.
+        varied += [
+            key
+            for key in own
+            if any(key not in other for other in others) and (key.endswith(".type") or "." not in key)
+        ]
+        shown = ", ".join(f"{key.removesuffix('.type')}={own[key]}" for key in dict.fromkeys(varied))
+        return f"{run.name} ({shown})" if shown else run.name
+
+    names = [name(group[0]) for group in groups.values()]
+    names = [f"{text} #{place + 1}" if names.count(text) > 1 else text for place, text in enumerate(names)]
+    return dict(zip(names, groups.values(), strict=True))
 
 
 def case_dice(runs: list[Run]) -> dict[str, dict[str, float]]:
-    """Dice by region and case, averaged over the runs that held the case out."""
+    """Dice by region and case, averaged over the runs that held the case out. A region that no truth has gets none."""
     cases = sorted({case for run in runs for case in run.cases})
     return {
         region: {
             case: float(np.mean([dice(run.cases[case], classes) for run in runs if case in run.cases]))
             for case in cases
         }
+        if any(counts[list(classes)].any() for run in runs for counts in run.cases.values())
+        else {}
         for region, classes in runs[0].task.coding.regions
     }
 
@@ -115,13 +131,7 @@ def _estimates(scores: dict[str, dict[str, float]]) -> dict[str, Estimate]:
 
 def _published(run: Run) -> dict[str, float]:
     """The published Dice, unless the run's regions are those of another task."""
-    scores = run.config.get("published")
+    scores = run.plan["config"].get("published")
     if not scores or not set(PUBLISHED_REGIONS) <= dict(run.task.coding.regions).keys():
         return {}
     return dict(zip(PUBLISHED_REGIONS, scores, strict=True))
-
-
-def _varied_settings(runs: list[Run]) -> list[str]:
-    settings = [run.settings() for run in runs]
-    keys = sorted({key for values in settings for key in values})
-    return [key for key in keys if any(values.get(key) != settings[0].get(key) for values in settings)]

@@ -62,15 +62,16 @@ def _config_figures(result: Result) -> Iterator[tuple[str, Figure]]:
         yield "examples", overlays.examples(run, slices)
     if result.dice:
         yield "confusion", charts.confusion_matrix(result.runs)
-    yield "centres", charts.patch_centres(run)
-    yield "voxels", charts.voxel_shares(run)
+    if run.records("train"):
+        yield "centres", charts.patch_centres(run)
+        yield "voxels", charts.voxel_shares(run)
     if maps := run.error_maps():
         yield "errors", overlays.error_maps(run.task, maps)
 
 
 def _prefix(number: int, result: Result) -> str:
     """The number keeps files apart when two names differ only in what a file name cannot hold."""
-    return f"{number:02}_" + re.sub(r"[^\w-]", "_", result.name) + "_"
+    return f"{number:02}_" + re.sub(r"[^\w-]", "_", result.name)[:100] + "_"
 
 
 def _render(figures: Iterator[tuple[str, Figure]], folder: Path | None, *, prefix: str) -> dict[str, str]:

@@ -1,7 +1,11 @@
-"""Orbax checkpoints of host arrays, written by one process. Each is whole or absent."""
+"""Orbax checkpoints of host arrays, written by one process in the background. The last two are kept."""
 
+import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +14,72 @@ import jax
 from jaxseg.errors import UserError
 
 
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # Late: it takes seconds, and a new run has no need of it before its first step.
-
-    alone = ocp.options.MultiprocessingOptions(primary_host=0, active_processes={0})
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+def _name(key: Any) -> str:
+    return jax.tree_util.keystr(key, simple=True, separator=".")
 
 
-def _steps(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
 
+    @cached_property
+    def _orbax(self) -> Any:
+        import orbax.checkpoint  # Late: it takes seconds, and a new run has no need of it before its first step.
 
-def save(folder: Path, step: int, tree: Any) -> None:
-    """Write `tree`, and only then drop older checkpoints and whatever a killed process left half written."""
-    folder.mkdir(exist_ok=True)
-    if step not in _steps(folder):
-        leaves = {
-            jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)
-        }
-        try:
-            # A write that fails inside Orbax prints pages of tracebacks, so find out first whether there is room.
-            with tempfile.TemporaryFile(dir=folder) as trial:
-                trial.write(bytes(2**20 + sum(leaf.nbytes for leaf in leaves.values())))
-            _checkpointer().save((folder / str(step)).resolve(), leaves)
-        except (OSError, ValueError) as error:
-            raise UserError(f"{folder}: cannot write a checkpoint; is the disk full? ({_gist(error)})") from error
-    for path in folder.iterdir():
-        if path.name != str(step):
-            shutil.rmtree(path, ignore_errors=True)
+        return orbax.checkpoint
 
+    @property
+    def _alone(self) -> Any:
+        return self._orbax.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
-def restore(folder: Path, like: Any) -> Any:
-    """The latest checkpoint in the structure of `like`, or None if there is none."""
-    if not (steps := _steps(folder)):
-        return None
-    path = (folder / str(steps[-1])).resolve()
-    try:
-        leaves = _checkpointer().restore(path)
-        return jax.tree.map_with_path(
-            lambda key, _: leaves[jax.tree_util.keystr(key, simple=True, separator=".")], like
+    @cached_property
+    def _manager(self) -> Any:
+        options = self._orbax.CheckpointManagerOptions(
+            max_to_keep=2, create=False, cleanup_tmp_directories=True, multiprocessing_options=self._alone
         )
-    except (ValueError, KeyError, OSError) as error:
-        raise UserError(f"{path}: this checkpoint is damaged ({_gist(error)})") from error
+        return self._orbax.CheckpointManager(self._folder, options=options)
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
+
+    def save(self, step: int, tree: Any) -> None:
+        """Start writing `tree`. Older checkpoints go only once it is whole."""
+        leaves = {_name(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
+        with self._writing():
+            self._folder.mkdir(exist_ok=True)
+            # A write that fails inside Orbax prints pages of tracebacks, so find out first whether there is room.
+            with tempfile.TemporaryFile(dir=self._folder) as trial:
+                trial.write(bytes(2**20 + sum(leaf.nbytes for leaf in leaves.values())))
+            self._manager.save(step, args=self._orbax.args.PyTreeSave(leaves))
+
+    def close(self) -> None:
+        """Wait for the last one to be written."""
+        if "_manager" in vars(self):
+            with self._writing():
+                vars(self).pop("_manager").close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self._folder}: cannot write a checkpoint; is the disk full? ({_gist(error)})") from error
+
+    def restore(self, like: Any) -> Any:
+        """The latest checkpoint that can be read, in the structure of `like`; or None. Damaged ones are set aside."""
+        for step in reversed(self.steps()):
+            path = self._folder / str(step)
+            handler = self._orbax.PyTreeCheckpointHandler(multiprocessing_options=self._alone)
+            reader = self._orbax.Checkpointer(handler, multiprocessing_options=self._alone)
+            try:
+                # Before format 3 the arrays lay in the step's own folder.
+                leaves = reader.restore(path / "default" if (path / "default").is_dir() else path)
+                return jax.tree.map_with_path(lambda key, _, leaves=leaves: leaves[_name(key)], like)
+            except Exception as error:  # Orbax wraps what TensorStore raises in a bare Exception.
+                logging.getLogger("jaxseg").warning(f"{path} is damaged, so its steps are repeated ({_gist(error)})")
+                shutil.rmtree(self._folder / "damaged", ignore_errors=True)
+                path.rename(self._folder / "damaged")
+        return None
 
 
 def _gist(error: Exception) -> str:

@@ -1,75 +1,103 @@
-"""Reading a run's config.json, whichever release wrote it."""
+"""What earlier releases stored, in today's format."""
 
-import json
+import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxseg.cleanup import Rule
+from jaxseg.cleanup import Cleanup, Rule
 from jaxseg.data import records
 from jaxseg.data.cases import patient_of
+from jaxseg.data.identity import Roster
 from jaxseg.data.preprocessing import BEFORE_FORMAT_3
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError, require
 from jaxseg.planning.sides import names_tell_sides
 
 FORMAT = 3
-_SETTINGS_BEFORE_2 = {
-    "augmentation": None,
+_SETTINGS_BEFORE_2: dict[str, Any] = dict.fromkeys(("augmentation", "averaging", "window_overlap", "cleanup")) | {
     "outputs": "classes",
-    "averaging": None,
-    "window_overlap": None,
-    "cleanup": None,
     "fit_sizes": False,
 }
-
-
-def read(folder: Path) -> dict[str, Any]:
-    """The description in today's format. The file is left as it is."""
-    path = folder / "config.json"
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] == 1:
-            patients = {case: patient_of(case) for cases in stored["split"].values() for case in cases}
-            return stored | {
-                "config": _from_1(stored["config"]),
-                "origin": None,
-                "size_limits": None,
-                "patients": patients,
-            }
-        if stored["format"] in (2, FORMAT):
-            return stored
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged or was not written by jaxseg: {type(error).__name__}: {error}") from error
-    raise UserError(f"{path} has format {stored['format']}, and this version of jaxseg reads up to {FORMAT}")
-
-
-def _from_1(config: dict[str, Any]) -> dict[str, Any]:
-    config = config | {name: value for name, value in _SETTINGS_BEFORE_2.items() if name not in config}
-    if locator := config.get("locator"):
-        config["locator"] = locator | {"config": _from_1(locator["config"])}
-    return config
+_PATIENT_IN_1 = re.compile(r"(brats-[a-z-]+-\d+)-\d+|(brats1[789]_.+_.+)_\d+|(sub-[a-z0-9]+)_.+|(.*)", re.IGNORECASE)
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Path]:
+def reading(path: Path, advice: str = "") -> Iterator[Path]:
     try:
         yield path
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile) as error:
-        raise UserError(f"{path} is damaged or was not written by jaxseg: {type(error).__name__}: {error}") from error
+    except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError, zipfile.BadZipFile) as error:
+        raise UserError(
+            f"{path} is damaged or was not written by jaxseg: {type(error).__name__}: {error}{advice}"
+        ) from error
+
+
+def _is_current(stored: dict[str, Any]) -> bool:
+    number = stored.pop("format")
+    require(number in range(1, FORMAT + 1), f"it has format {number}; this jaxseg reads up to {FORMAT}")
+    return number == FORMAT
+
+
+def _task(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"preprocessing": records.describe(BEFORE_FORMAT_3)}
+
+
+def plan(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.json."""
+    if _is_current(stored):
+        return stored
+    config, cases = _config(stored["config"]), sorted(case for side in stored["split"].values() for case in side)
+    machine = {name: config.pop(name, None) for name in ("form", "pool_gb", "checkpoint_seconds")}
+    asked: dict[str, Any] = {key: stored[key] for key in ("name", "seed", "steps", "minutes")} | {
+        "config": config | {"sampler": config["sampler"] | (stored.get("size_limits") or {})},
+        "settings": [],
+        "config_code": None,
+        "config_file": stored["config_code"],
+        "release": None,
+        "origin": (stored.get("origin") or {}).get("weights"),
+    }
+    return stored | {
+        "asked": asked,
+        "config": config,
+        "machine": machine,
+        "task": _task(stored["task"]),
+        "patients": stored.get("patients") or {case: _patient(case) for case in cases},
+        "dataset": f"{zlib.crc32(repr(sorted(stored.get('patients') or cases)).encode()):08x}",
+        "folds": [],
+        "fitted": None,
+        "reasons": [],
+    }
+
+
+def _patient(case: str) -> str:
+    return next(filter(None, _PATIENT_IN_1.fullmatch(case).groups()))  # type: ignore[union-attr]
+
+
+def _config(stored: dict[str, Any]) -> dict[str, Any]:
+    config = _SETTINGS_BEFORE_2 | stored
+    if cleanup := config["cleanup"]:
+        config["cleanup"] = records.describe(Cleanup(enhancing_ml=cleanup["enhancing_ml"]))
+    if locator := config.get("locator"):
+        config["locator"] = locator | {"config": _config(locator["config"])}
+    return config
+
+
+def roster(stored: dict[str, Any]) -> Roster:
+    """Whom a run was trained on, from what `plan` gives. Before format 3 the model itself did not know."""
+    cases, earlier = stored["split"]["train"], (stored.get("origin") or {}).get("patients", [])
+    return Roster.of([*earlier, *(name for case in cases for name in (stored["patients"][case], patient_of(case)))])
 
 
 def model(stored: dict[str, Any]) -> dict[str, Any]:
-    """A model.json in today's format."""
-    number = stored.pop("format")
-    require(number in (1, 2, FORMAT), f"it has format {number}; this jaxseg reads up to {FORMAT}")
-    if number == FORMAT:
+    """A model.json."""
+    if _is_current(stored):
         return stored
-    task = records.restore(Task, stored["task"] | {"preprocessing": records.describe(BEFORE_FORMAT_3)})
+    task = records.restore(Task, _task(stored["task"]))
     old, stages = stored.get("cleanup"), [each for each in (stored.get("locator"), stored) if each]
     return {
         "task": records.describe(task),

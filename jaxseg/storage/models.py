@@ -8,13 +8,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.errors import FlaxError
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxseg.data import records
 from jaxseg.data.files import atomic
 from jaxseg.errors import require
-from jaxseg.inference.model import Model
+from jaxseg.inference.model import Model, Stage
+from jaxseg.models import Mode
+from jaxseg.ops import FORMS
 from jaxseg.storage import migrations
+from jaxseg.storage.run_folder import RunFolder
 
 
 def save(model: Model, folder: Path) -> None:
@@ -23,7 +27,9 @@ def save(model: Model, folder: Path) -> None:
         weights = dict(stage.variables) | ({"locator": weights} if weights else {})
     with atomic(folder / "weights.npz") as path:
         np.savez(path, **flatten_dict(jax.device_get(weights), sep="/"))
-    bare = replace(model, stages=tuple(replace(stage, variables=None) for stage in model.stages))
+    bare = replace(
+        model, stages=tuple(replace(stage, variables=None, probe=_probe(stage, model)) for stage in model.stages)
+    )
     with atomic(folder / "model.json") as path:
         path.write_text(json.dumps({"format": migrations.FORMAT} | records.describe(bare), indent=1), encoding="utf-8")
 
@@ -35,10 +41,37 @@ def load(path: Path, configs: Sequence[Any] = ()) -> Model:
     known = [part for config in configs for part in records.parts(config)]
     with migrations.reading(folder / "model.json") as file:
         model = records.restore(Model, migrations.model(json.loads(file.read_bytes())), known)
-    with migrations.reading(folder / "weights.npz") as file, np.load(file, allow_pickle=False) as stored:
+    mend = "; its run's train command makes it again, from the last checkpoint"
+    with migrations.reading(folder / "weights.npz", mend) as file, np.load(file, allow_pickle=False) as stored:
         weights, stages = unflatten_dict(dict(stored), sep="/"), []
         for stage in reversed(model.stages):
             earlier = weights.pop("locator", None)
             stages.append(replace(stage, variables=weights))
             weights = earlier
+    for stage in stages:
+        # The folder holds no code, so only the answers can show that a config's network is still the same.
+        same = not stage.probe or np.allclose(_probe(stage, model), stage.probe, rtol=1e-3, atol=1e-3)
+        require(
+            same, f"{folder}: {type(stage.network).__name__} is not the network that was trained; its code has changed"
+        )
+    run = folder.resolve().parent
+    if model.roster is None and folder.resolve().name == "model" and (run / "config.json").is_file():
+        model = replace(model, roster=migrations.roster(RunFolder(run).plan() or {}))
     return replace(model, stages=tuple(reversed(stages)))
+
+
+def _probe(stage: Stage, model: Model) -> tuple[float, ...]:
+    """Some of the logits that a user's own network gives for a fixed image; nothing for a shipped one."""
+    if "user:" not in json.dumps(records.describe(stage.network)):
+        return ()
+    shape = (1, *[-(-16 // stage.network.multiple) * stage.network.multiple] * 3, len(model.task.channels))
+    image = np.float32(2 * np.sin(np.arange(np.prod(shape)) ** 2.0)).reshape(shape)
+    apply = jax.jit(
+        lambda variables: stage.network.apply(variables, image, stage.head.width, Mode(FORMS["plain"], np.float32))
+    )
+    try:
+        with jax.default_matmul_precision("highest"):
+            logits = np.ravel(apply(stage.variables))
+    except (FlaxError, TypeError, ValueError):
+        return (np.nan,)
+    return tuple(logits[np.linspace(0, len(logits) - 1, 32, dtype=int)].tolist())

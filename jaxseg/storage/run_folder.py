@@ -1,101 +1,146 @@
 """A run's files. Only the first process touches them."""
 
+import itertools
 import json
-from importlib.metadata import version
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 import numpy as np
 
-from jaxseg import __version__
 from jaxseg.data.files import atomic
-from jaxseg.data.records import differences
 from jaxseg.errors import UserError, require
 from jaxseg.storage import migrations
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+Record = dict[str, Any]
+Slice = dict[str, np.ndarray]
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = path / "checkpoints"
-        self._lock = filelock.FileLock(path / ".lock", blocking=False)
+        self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
+        self._plan, self._log, self._scores = path / "config.json", path / "metrics.jsonl", path / "validation.json"
         self._board: Any = None
 
-    def claim(self, identity: dict[str, Any], slots: tuple[int, int], patients: dict[str, str]) -> list[int]:
-        """Take the folder for the run that `identity` describes, new or resumed, and return that run's pool sizes."""
-        description = self.path / "config.json"
-        if not description.exists():
-            empty = not any(not file.name.startswith(".") for file in self.path.glob("*"))
-            require(empty and not self.path.is_file(), f"{self.path} exists and is not a run; choose another --out")
+    @classmethod
+    def new(cls, name: str) -> "RunFolder":
+        for number in itertools.count(1):
+            with suppress(FileExistsError):
+                (path := Path("runs") / f"{name}-{number}").mkdir(parents=True)
+                break
+        return cls(path)
+
+    @property
+    def first_stage(self) -> "RunFolder":
+        """Of a cascade: a run of its own."""
+        return RunFolder(self.path / "locator")
+
+    def plan(self) -> Record | None:
+        """In today's format, or None if the folder is free for a run. The file is left as it is."""
+        if not self._plan.is_file():
+            free = not self.path.is_file() and all(file.name.startswith(".") for file in self.path.glob("*"))
+            require(free, f"{self.path} is not a run folder: it has no config.json, and is not empty")
+            return None
+        with migrations.reading(self._plan):
+            return migrations.plan(json.loads(self._plan.read_bytes()))
+
+    @contextmanager
+    def claimed(self, plan: Record) -> Iterator[None]:
+        """Hold the folder against other processes, and store `plan` unless it is there."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            self._lock.acquire()
+            lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
         except filelock.Timeout:
             raise UserError(f"{self.path} is in use by another process") from None
-        if not description.exists():
-            versions = {"jaxseg": __version__} | {name: version(name) for name in _LIBRARIES}
-            devices = [device.device_kind for device in jax.devices()]
-            facts = (
-                {"format": migrations.FORMAT}
-                | identity
-                | {"patients": patients, "slots": slots, "versions": versions, "devices": devices}
+        with lock:
+            if not self._plan.exists():
+                _write_json(self._plan, plan)
+            require(
+                (stored := (self.plan() or plan)["asked"]) == {key: plan["asked"][key] for key in stored},
+                f"{self.path} was taken by another run meanwhile",
             )
-            self.write_json("config.json", facts)
-        stored = migrations.read(self.path)
-        changed = differences({key: stored.get(key) for key in identity}, json.loads(json.dumps(identity)))
-        require(not changed, f"{self.path} holds another run, differing in {', '.join(changed)}; choose another --out")
-        return stored["slots"]
+            try:
+                yield
+            finally:
+                if self._board:
+                    self._board.close()
 
-    def sizes(self) -> tuple[tuple[int, int, int], int] | None:
-        """The patch and batch of the run that is here, if one is and they were fitted."""
-        stored = migrations.read(self.path) if (self.path / "config.json").exists() else {}
-        if not stored.get("size_limits"):
-            return None
-        (x, y, z), batch = (stored["config"]["sampler"][key] for key in ("patch", "batch"))
-        return (x, y, z), batch
+    def discard(self) -> None:
+        """Leave the folder free for another run."""
+        for folder in (self.checkpoints, self.path / "tensorboard", self.path / "slices", self.first_stage.path):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (self._log, self._plan):
+            file.unlink(missing_ok=True)
 
-    def release(self) -> None:
-        if self._board:
-            self._board.close()
-        self._lock.release()
+    def records(self) -> list[Record]:
+        """The log, less any line that a kill or a full disk has cut short."""
+        records = []
+        for line in self._log.read_bytes().splitlines() if self._log.exists() else []:
+            with suppress(ValueError, TypeError):
+                records += [record] if {"kind", "step"} <= (record := dict(json.loads(line))).keys() else []
+        return records
 
-    def records(self) -> list[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
-
-    def final_record(self) -> dict[str, Any] | None:
-        """The last line of the log, if the run is finished."""
-        last = self.records()[-1:]
-        return last[0] if last and last[0]["kind"] == "final" else None
+    def final_record(self) -> Record | None:
+        return next((record for record in self.records() if record["kind"] == "final"), None)
 
     def rewind(self, step: int) -> None:
-        """Forget what was logged after the checkpoint that is being resumed."""
-        self._write_records([record for record in self.records() if record["step"] <= step])
+        """Forget what was logged after the checkpoint that is being resumed, and any end that the run had reached."""
+        kept = [record for record in self.records() if record["step"] <= step and record["kind"] != "final"]
+        with atomic(self._log) as path:
+            path.write_text("".join(json.dumps(record) + "\n" for record in kept), encoding="utf-8")
+        self.report.unlink(missing_ok=True)
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: Record) -> None:
         from tensorboardX import SummaryWriter  # Late, to reach the first step sooner.
 
-        self._write_records([*self.records(), record])
+        with self._log.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
         self._board = self._board or SummaryWriter(str(self.path / "tensorboard"), purge_step=record["step"])
-        scalars = (
-            record | {f"dice_{region}": score for region, score in record["dice"].items()} | record.get("schedule", {})
-        )
-        for name, value in scalars.items():
+        dice = {f"dice_{region}": score for region, score in record["dice"].items()}
+        for name, value in (record | dice | record.get("schedule", {})).items():
             if isinstance(value, float):
                 self._board.add_scalar(f"{record['kind']}/{name}", value, record["step"])
 
-    def _write_records(self, records: list[dict[str, Any]]) -> None:
-        with atomic(self.path / "metrics.jsonl") as path:
-            path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    def confusions(self) -> dict[str, np.ndarray]:
+        """Each held-out case's, under the delivered model."""
+        with migrations.reading(self._scores):
+            return {
+                case: np.array(rows, np.int64) for case, rows in json.loads(self._scores.read_bytes())["cases"].items()
+            }
 
-    def write_json(self, name: str, data: Any) -> None:
-        with atomic(self.path / name) as path:
-            path.write_text(json.dumps(data, indent=1), encoding="utf-8")
+    def write_confusions(self, cases: dict[str, np.ndarray]) -> None:
+        _write_json(self._scores, {"cases": {case: counts.tolist() for case, counts in cases.items()}})
 
-    def write_slice(self, name: str, arrays: dict[str, Any]) -> None:
-        with atomic(self.path / "slices" / f"{name}.npz") as path:
+    def error_epochs(self) -> list[int]:
+        return sorted(int(path.stem.removeprefix("error_")) for path in self.path.glob("slices/error_*[0-9].npz"))
+
+    def _slice_path(self, name: str | int) -> Path:
+        return self.path / "slices" / (f"error_{name:04d}.npz" if isinstance(name, int) else f"{name}.npz")
+
+    def slices(self, names: Sequence[Any]) -> dict[Any, Slice]:
+        """Held-out cases' by rank, or error maps by epoch. A report does without any that is missing or damaged."""
+        found = {}
+        for name in names:
+            with suppress(UserError), migrations.reading(self._slice_path(name)) as path, np.load(path) as arrays:
+                found[name] = dict(arrays)
+        return found
+
+    def write_slice(self, name: str | int, arrays: dict[str, Any]) -> None:
+        with atomic(self._slice_path(name)) as path:
             np.savez_compressed(path, **arrays)
+
+    def cleanup(self, default: Record | None) -> Record | None:
+        """The rule that the delivered model applies, or `default` if the model has been moved away."""
+        if not (self.model / "model.json").exists():
+            return default
+        with migrations.reading(self.model / "model.json") as path:
+            return migrations.model(json.loads(path.read_bytes()))["cleanup"]
+
+
+def _write_json(path: Path, data: Any) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(data, indent=1), encoding="utf-8")

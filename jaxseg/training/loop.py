@@ -1,8 +1,8 @@
 """The one training loop: dispatches, epochs, logs and checkpoints, from wherever the run folder left off."""
 
-import logging
 import time
 from collections.abc import Callable
+from contextlib import closing
 from datetime import timedelta
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxseg.commands import progress
 from jaxseg.devices import parallel, signals
-from jaxseg.errors import UserError
-from jaxseg.storage import checkpoints
+from jaxseg.errors import UserError, require
+from jaxseg.inference.segmenter import Segmenter
+from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
 from jaxseg.training.pace import Pace
 from jaxseg.training.step import Tally
@@ -24,86 +25,89 @@ _CLOSING_SECONDS = 4.0
 _FULL_VALIDATION_STEPS = 4500
 """A run this long may validate on as many batches as it trains on; a shorter one on proportionally fewer."""
 _LEAST_VALIDATED_STEPS = 100
+_LEAST_TRAINING, _LEAST_TIMED_STEPS = 0.25, 10
+"""The share of its minutes that a timed run trains for whatever else takes, and the steps that it must get done."""
+_DIVERGED = 1e6
+"""No weight of a network that is learning is this large."""
+
+
+class TooShort(UserError):
+    """The time ran out before there was anything worth delivering."""
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, folder: RunFolder, pace: Pace, started: float) -> None:
-        """`started` is the `time.monotonic()` from which the run's seconds count."""
-        self._trainer, self._folder, self._pace, self._started = trainer, folder, pace, started
-        self._sampler = trainer.problem.config.sampler
-        self._earlier_seconds = 0.0
+    def __init__(self, trainer: Trainer, folder: RunFolder, pace: Pace, started: float, seconds: float = 0.0) -> None:
+        """`started` is the `time.monotonic()` from which the run's time counts, and `seconds` went before it."""
+        self._trainer, self._folder, self._pace, self._zero = trainer, folder, pace, started - seconds
+        self._sampler, self._checkpoints = trainer.config.sampler, Checkpoints(folder.checkpoints)
         self._total = -1
         self._validation_batches = -1
         self._saved = 0.0
         self._steps_per_second = 0.0
 
     def seconds(self) -> float:
-        return self._earlier_seconds + time.monotonic() - self._started
+        return time.monotonic() - self._zero
 
-    def run(self, earlier_seconds: float = 0.0) -> None:
-        """Train to the end, or raise `Stopped`. `earlier_seconds` went before, if the run is new."""
-        self._earlier_seconds = earlier_seconds
-        self._resume()
-        if self._trainer.step == self._total:
-            return
-        with progress.bar("training", parallel.is_leader()) as show:
-            show(0, "compiling")
-            if self._pace.seconds is not None:
-                self._foresee_costs()
-                self._warn_if_little_is_left(self._pace.seconds)
+    def run(self, stages: int = 1) -> None:
+        """Train to the end, or raise `Stopped`. Each held-out case will be passed through `stages` networks."""
+        resumed_at = self._resume()
+        with progress.bar("training") as show, closing(self._checkpoints):
+            if self._pace.seconds is not None and self._trainer.step != self._total:
+                show(0, "compiling")
+                self._foresee_costs(stages)
+            if resumed_at is not None:
+                # Preparing again must not eat the time that the schedule still needs.
+                self._zero = time.monotonic() - resumed_at
             self._saved = self.seconds()
             with signals.deferred() as received:
-                self._train(show, received)
+                if self._trainer.step != self._total:
+                    self._train(show, received)
 
     def _snapshot(self) -> dict[str, Any]:
         counts = np.array([self._total, self._validation_batches])
         return self._trainer.snapshot() | {"seconds": np.array(self.seconds()), "plan": counts}
 
-    def _resume(self) -> None:
+    def _resume(self) -> float | None:
+        """The run's seconds at the checkpoint that it goes on from, if there is one."""
         like = self._snapshot()
-        if snapshot := parallel.on_leader(lambda: checkpoints.restore(self._folder.checkpoints, like)):
+        if snapshot := parallel.on_leader(lambda: self._checkpoints.restore(like)):
             self._trainer.restore(snapshot)
-            self._earlier_seconds = float(snapshot["seconds"])
             self._total, self._validation_batches = snapshot["plan"].tolist()
             self._pace.guess = self._total
         parallel.on_leader(lambda: self._folder.rewind(self._trainer.step))
+        return float(snapshot["seconds"]) if snapshot else None
 
     def _save(self) -> None:
         snapshot = self._snapshot()
-        parallel.on_leader(lambda: checkpoints.save(self._folder.checkpoints, self._trainer.step, snapshot))
+        # The loss is that of the weights before the last update, so it does not vouch for these.
+        weights = jax.tree.leaves(snapshot["state"].variables["params"])
+        finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(snapshot))
+        self._require_sound(finite and all(np.abs(leaf).max() < _DIVERGED for leaf in weights))
+        parallel.on_leader(lambda: self._checkpoints.save(self._trainer.step, snapshot))
         self._saved = self.seconds()
 
-    def _foresee_costs(self) -> None:
-        """Compile and time the whole-volume pass now, so that the plan leaves room for error maps and validation."""
-        trainer, problem = self._trainer, self._trainer.problem
+    def _foresee_costs(self, stages: int) -> None:
+        """Compile and time the whole-volume passes now, so that the run leaves room for error maps and scoring."""
+        trainer, team = self._trainer, self._trainer.team.local
         self._pace.closing_seconds = _CLOSING_SECONDS
-        if not (problem.val or self._sampler.adaptive):
-            return
-        devices = len(trainer.team.local)
-        images = np.zeros((devices, *trainer.pool.shape, len(problem.task.channels)), np.float16)
-        variables = trainer.team.local.replicate(trainer.variables())
-        jax.block_until_ready(trainer.forward(variables, images))
-        start = time.monotonic()
-        jax.block_until_ready(trainer.forward(variables, images))
-        seconds = time.monotonic() - start
-        stages = 2 if problem.config.locator else 1
-        self._pace.closing_seconds += 1.3 * stages * seconds * -(-len(problem.val) // devices)
-        self._pace.turn_seconds = self._sampler.adaptive * seconds * -(-trainer.pool.slots // len(trainer.team))
-
-    def _warn_if_little_is_left(self, budget: float) -> None:
-        left = max(budget - self._pace.closing_seconds - self.seconds(), 0)
-        if left < budget / 2 and not self._trainer.step and parallel.is_leader():
-            logging.getLogger("jaxseg").warning(
-                f"Preparing, compiling and scoring leave only {left:.0f} of the {budget:.0f} s for training. The first "
-                "two are now cached, so a new run would get further; or allow more minutes."
-            )
+        if trainer.val:
+            segmenter = Segmenter([trainer.model()], team, form=trainer.config.form)
+            seconds = _second_time(lambda: list(segmenter.segment(trainer.val[: len(team)])))
+            self._pace.closing_seconds += 1.2 * stages * seconds * -(-len(trainer.val) // len(team))
+        if self._sampler.adaptive:
+            images = np.zeros((len(team), *trainer.pool.shape, len(trainer.task.channels)), np.float16)
+            variables = team.replicate(trainer.variables())
+            seconds = _second_time(lambda: jax.block_until_ready(trainer.forward(variables, images)))
+            self._pace.turn_seconds = seconds * -(-trainer.pool.slots // len(trainer.team))
 
     def _train(self, show: progress.Show, received: Callable[[], int]) -> None:
-        trainer, pace = self._trainer, self._pace
+        trainer, pace, budget = self._trainer, self._pace, self._pace.seconds
         self._begin_epoch(received)
         while True:
+            if budget and trainer.step <= 1:
+                self._reserve_time(budget)
             total = pace.total(trainer.step, self.seconds())
-            overdue = self.seconds() - self._saved >= trainer.problem.config.checkpoint_seconds
+            overdue = self.seconds() - self._saved >= trainer.config.checkpoint_seconds
             plans = parallel.from_all_hosts([total, pace.count(trainer.step, total), overdue, received()])
             (self._total, count, overdue), signal = plans[0, :3].tolist(), int(plans[:, 3].max())
             if not count:
@@ -117,28 +121,42 @@ class Loop:
             seconds = time.monotonic() - start
             pace.record(count, seconds)
             self._steps_per_second = 1 / (pace.step_seconds or seconds / count)
-            show(trainer.step / self._total, self._status(self._finite_tally()))
+            tally = trainer.tally()
+            self._require_sound(bool(np.isfinite([tally.loss, tally.penalty, tally.gradient_norm]).all()))
+            show(trainer.step / self._total, self._status(tally))
             if trainer.step % trainer.epoch_steps == 0 and trainer.step < self._total:
                 self._turn_epoch(received)
+        if budget and trainer.step < _LEAST_TIMED_STEPS:
+            raise TooShort(
+                f"--minutes left time for only {trainer.step} steps, which make no model; allow more minutes"
+            )
         if trainer.tally().steps:
             self._end_epoch()
         self._save()
         if signal := int(parallel.from_all_hosts([received()]).max()):
             raise signals.Stopped(signal, trainer.step, self._folder.path)
 
+    def _reserve_time(self, budget: float) -> None:
+        """Before and after the first step, which compiles."""
+        left = max(budget - self._pace.closing_seconds - self.seconds(), 0)
+        self._pace.reserve(self.seconds(), _LEAST_TRAINING * budget)
+        if self._trainer.step and left < _LEAST_TRAINING * budget:
+            parallel.say(
+                f"Preparing, compiling and scoring leave only {left:.0f} of the {budget:.0f} s, so the run takes "
+                f"longer, to train for {_LEAST_TRAINING * budget:.0f} s. The first two are now cached for a new run."
+            )
+
     def _begin_epoch(self, received: Callable[[], int]) -> None:
         picture = self._trainer.begin_epoch(lambda: bool(received()))
-        name = f"error_{self._trainer.step // self._trainer.epoch_steps:04d}"
-        parallel.on_leader(lambda: self._folder.write_slice(name, picture) if picture else None)
+        epoch = self._trainer.step // self._trainer.epoch_steps
+        parallel.on_leader(lambda: self._folder.write_slice(epoch, picture) if picture else None)
 
-    def _finite_tally(self) -> Tally:
-        tally = self._trainer.tally()
-        if not np.isfinite([tally.loss, tally.penalty, tally.gradient_norm]).all():
-            raise UserError(
-                f"the loss or its gradient is not finite by step {self._trainer.step}. Nothing since the last good "
-                f"checkpoint was saved in {self._folder.path}; try a new run with a lower optimizer.rate"
-            )
-        return tally
+    def _require_sound(self, sound: bool) -> None:
+        require(
+            sound,
+            f"the loss or the weights are not finite, or have diverged, by step {self._trainer.step}. Nothing since "
+            f"the last good checkpoint was saved in {self._folder.path}; try a new run with a lower optimizer.rate",
+        )
 
     def _status(self, tally: Tally) -> str:
         step, pace = self._trainer.step, self._pace
@@ -159,7 +177,7 @@ class Loop:
                 self._pace.turn_seconds = time.monotonic() - start
 
     def _end_epoch(self) -> None:
-        trainer, problem = self._trainer, self._trainer.problem
+        trainer = self._trainer
         tally = trainer.end_epoch()
         voxels = tally.confusion.sum(1)
         self.log(
@@ -167,7 +185,7 @@ class Loop:
             loss=float(tally.loss / tally.steps),
             penalty=float(tally.penalty / tally.steps),
             gradient_norm=float(tally.gradient_norm / tally.steps),
-            dice=region_dice(np.asarray(tally.confusion), problem.task),
+            dice=region_dice(np.asarray(tally.confusion), trainer.task),
             patches_per_second=self._sampler.batch * self._steps_per_second,
             centres=tally.centres.astype(int).tolist(),
             voxels=(voxels / np.maximum(voxels.sum(), 1)).tolist(),
@@ -177,13 +195,13 @@ class Loop:
             self._validation_batches = self._plan_validation()
         if self._validation_batches:
             tally = trainer.validate(self._validation_batches)
-            dice = region_dice(np.asarray(tally.confusion), problem.task)
+            dice = region_dice(np.asarray(tally.confusion), trainer.task)
             self.log("validation", loss=float(tally.loss / tally.steps), dice=dice)
 
     def _plan_validation(self) -> int:
         """Batches to validate on after each epoch. A run of one epoch has its final validation and needs no other."""
-        trainer, config = self._trainer, self._trainer.problem.config
-        if not trainer.problem.val or self._total < max(_LEAST_VALIDATED_STEPS, 2 * trainer.epoch_steps):
+        trainer, config = self._trainer, self._trainer.config
+        if not trainer.val or self._total < max(_LEAST_VALIDATED_STEPS, 2 * trainer.epoch_steps):
             return 0
         return min(
             -(-config.validation_patches // self._sampler.batch),
@@ -195,3 +213,10 @@ class Loop:
         step = self._trainer.step
         head = {"kind": kind, "step": step, "epoch": -(-step // self._trainer.epoch_steps), "seconds": self.seconds()}
         parallel.on_leader(lambda: self._folder.log(head | values))
+
+
+def _second_time(work: Callable[[], Any]) -> float:
+    work()
+    start = time.monotonic()
+    work()
+    return time.monotonic() - start

@@ -28,6 +28,11 @@ class Pace:
         if self._dispatches > 1:
             self.step_seconds = 0.8 * (self.step_seconds or seconds / count) + 0.2 * seconds / count
 
+    def reserve(self, now: float, seconds: float) -> None:
+        """Lengthen a timed run, if need be, so that `seconds` are left for training."""
+        if self.seconds is not None:
+            self.seconds = max(self.seconds, now + self.closing_seconds + seconds)
+
     def _spare(self, now: float) -> float:
         assert self.seconds is not None
         return self.seconds - self.closing_seconds - now

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxseg.config import Config
 from jaxseg.data.task import Shape, Subject
+from jaxseg.devices import runtime
 from jaxseg.devices.parallel import Team
 from jaxseg.inference import window
 from jaxseg.models.heads import Head
@@ -18,6 +20,8 @@ from jaxseg.sampling import Sampler, Volume
 from jaxseg.sampling.resident import Resident, Scans
 from jaxseg.training import pictures
 
+_SHARE, _VALIDATION_SHARE = 0.4, 0.2
+"""The pool's default share of the devices' memory, and the held-out cases' share of the pool."""
 TURNOVER = 32
 """The most subjects replaced after an epoch, which bounds the host memory that holds them ready."""
 
@@ -37,9 +41,27 @@ def _one_slot(sampler: Sampler, shape: Shape, channels: int, classes: int) -> Re
     return jax.eval_shape(lambda scan: Resident(scan, sampler.survey(Volume.of(scan, Head(classes)))), Scans(*scan))
 
 
-def slot_bytes(sampler: Sampler, shape: Shape, channels: int, classes: int) -> int:
-    leaves = jax.tree.leaves(_one_slot(sampler, shape, channels, classes))
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+def shape_for(config: Config, subjects: Sequence[Subject]) -> Shape:
+    shapes = [subject.brain.shape for subject in subjects]
+    if config.window_overlap is not None:
+        shapes.append(config.sampler.patch)
+    return config.sampler.window(window.fit(shapes, config.network.multiple))
+
+
+def slots_for(config: Config, train: Sequence[Subject], val: Sequence[Subject], team: Team) -> tuple[int, int]:
+    """How many training and validation subjects to hold on the devices at once."""
+    budget = 1e9 * config.pool_gb if config.pool_gb else _SHARE * runtime.memory_bytes(team.local.devices) * len(team)
+
+    def fit(subjects: Sequence[Subject], sampler: Sampler, share: float) -> int:
+        slot = _one_slot(
+            sampler, shape_for(config, subjects), subjects[0].image.shape[-1], len(subjects[0].class_counts)
+        )
+        row = len(team) * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(slot))
+        return min(max(int(share * budget // row), 1) * len(team), len(subjects))
+
+    # A fixed share, so that the validation cases cannot change which training cases are resident.
+    held_out = fit(val, config.sampler.for_validation(), _VALIDATION_SHARE) if val else 0
+    return fit(train, config.sampler, 1 - _VALIDATION_SHARE), held_out
 
 
 def _put(rows: Any, row: Array, values: Any) -> Any:

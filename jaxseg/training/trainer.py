@@ -8,28 +8,42 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxseg.data.task import Subject
-from jaxseg.devices.parallel import Team
+from jaxseg.config import Config
+from jaxseg.data.task import Subject, Task
+from jaxseg.data.traits import Profile
+from jaxseg.devices.parallel import Team, on_leader
 from jaxseg.inference import volume
 from jaxseg.inference.model import Model, Stage
 from jaxseg.ops import choose_dtype, choose_form
 from jaxseg.sampling import Sampler
+from jaxseg.training import pool, transfer
 from jaxseg.training.pool import Pool
-from jaxseg.training.problem import Problem
 from jaxseg.training.step import State, Stepper, Tally
 
 
 class Trainer:
-    def __init__(self, problem: Problem, team: Team, slots: Sequence[int] | None = None) -> None:
-        self.problem, self.team = problem, team
-        self.slots = slots or problem.slots(team)
-        config, task = problem.config, problem.task
-        counts = np.sum([subject.class_counts for subject in problem.train], 0)
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        train: Sequence[Subject],
+        team: Team,
+        *,
+        val: Sequence[Subject] = (),
+        seed: int = 0,
+        origin: Model | None = None,
+        slots: Sequence[int] | None = None,
+    ) -> None:
+        """`origin` is the model to fine-tune."""
+        self.config, self.task, self.val, self.team, self._seed = config, task, val, team, seed
+        self.slots = slots or on_leader(lambda: pool.slots_for(config, train, val, team))
+        counts = np.sum([subject.class_counts for subject in train], 0)
         shares = tuple((counts / counts.sum()).tolist())
         form, dtype = choose_form(config.form, team.platform), choose_dtype(config.precision, team.platform)
-        self.stepper = Stepper(config, form, dtype, task, shares, problem.stripped)
+        stripped = Profile.of([subject.traits for subject in train]).stripped
+        self.stepper = Stepper(config, form, dtype, task, shares, stripped)
         self.epoch_steps = config.sampler.epoch_steps(self.slots[0])
-        self.pool = self._pool(problem.train, config.sampler, self.slots[0], problem.seed)
+        self.pool = self._pool(train, config.sampler, self.slots[0], seed)
         head, overlap = self.stepper.head, config.window_overlap
         self._sliding = None if overlap is None else volume.Sliding(config.sampler.extent(self.pool.shape), overlap)
         self.forward = volume.mapped(
@@ -37,29 +51,28 @@ class Trainer:
         )
         self.mapped_advance = team.pmap(self._advance, (None, 0, None, None, None), None, donate=[0])
         self._mapped_validate = team.pmap(partial(self.stepper.validate, self.slots[1]), (None, 0, None), None)
-        self._cleanup = config.cleanup and config.cleanup.fit(problem.train, task)
         self.step = 0
-        state = jax.device_get(self.stepper.initial(problem.seed))
-        if problem.origin:
-            state = state._replace(variables=problem.origin.weights_for(state.variables, task, head))
+        state = jax.device_get(self.stepper.initial(seed))
+        if origin:
+            state = state._replace(variables=transfer.weights_for(origin, state.variables, task, head))
         self.state: State = team.replicate(state)
         self._teacher = self.variables()
 
     def _pool(self, subjects: Sequence[Subject], sampler: Sampler, slots: int, seed: int) -> Pool:
-        shape, head = self.problem.window(subjects), self.stepper.head
+        shape, head = pool.shape_for(self.config, subjects), self.stepper.head
         return Pool(subjects, sampler, self.team, shape=shape, slots=slots, head=head, seed=seed)
 
     @cached_property
     def _validation_pool(self) -> Pool:
-        pool = self._pool(self.problem.val, self.problem.config.sampler.for_validation(), self.slots[1], 0)
-        pool.begin_epoch(0)
-        return pool
+        held = self._pool(self.val, self.config.sampler.for_validation(), self.slots[1], 0)
+        held.begin_epoch(0)
+        return held
 
     def _advance(self, state: State, resident: Any, seed: Array, count: Array, total: Array) -> State:
         return self.stepper.advance(self.slots[0], state, resident, jax.random.key(seed), count, total)
 
     def advance_arguments(self, count: int, total: int) -> tuple[Any, ...]:
-        return self.state, self.pool.resident, np.uint32(self.problem.seed), np.int32(count), np.int32(total)
+        return self.state, self.pool.resident, np.uint32(self._seed), np.int32(count), np.int32(total)
 
     def advance(self, count: int, total: int) -> None:
         """Take `count` steps in one dispatch, and wait for them: a long queue of collectives can deadlock a CPU."""
@@ -71,7 +84,7 @@ class Trainer:
         epoch, within = divmod(self.step, self.epoch_steps)
         if not within:
             self._teacher = self.variables()
-        adaptive = self.problem.config.sampler.adaptive and epoch > 0
+        adaptive = self.config.sampler.adaptive and epoch > 0
         predict = partial(self.forward, self.team.local.replicate(self._teacher)) if adaptive else None
         picture = self.pool.begin_epoch(epoch, predict, stopping)
         self.pool.read_ahead(epoch + 1)
@@ -82,7 +95,7 @@ class Trainer:
 
     def end_epoch(self) -> Tally:
         tally = self.tally()
-        self.state = self.state._replace(tally=self.team.replicate(Tally.empty(self.problem.classes)))
+        self.state = self.state._replace(tally=self.team.replicate(Tally.empty(self.stepper.classes)))
         return tally
 
     def validate(self, batches: int) -> Tally:
@@ -94,11 +107,15 @@ class Trainer:
         return jax.tree.map(np.array, jax.device_get(self.state.variables))
 
     def model(self) -> Model:
-        config, task = self.problem.config, self.problem.task
+        config, task = self.config, self.task
         dropout = config.augmentation and config.augmentation.channel_dropout and len(task.channels) > 1
         variables = jax.tree.map(np.array, jax.device_get(self.state.product))
-        stage = Stage(config.network, variables, task.coding, config.precision, config.outputs, self._sliding)
-        return Model(task, (stage,), self._cleanup, 1 if dropout else 0)
+        # A network that saw whole windows is asked about windows of that size.
+        least = None if config.sampler.window((1, 1, 1)) == (1, 1, 1) else self.pool.shape
+        stage = Stage(
+            config.network, variables, task.coding, config.precision, config.outputs, self._sliding, None, least
+        )
+        return Model(task, (stage,), spare_channels=1 if dropout else 0)
 
     def close(self) -> None:
         self.pool.close()

@@ -33,9 +33,12 @@ def score(segmenter: Segmenter, subjects: Sequence[Subject]) -> dict[str, Scored
     return results
 
 
-def mean_dice(results: dict[str, Scored]) -> dict[str, float]:
-    cases = [result.dice for result in results.values()]
-    return {region: float(np.mean([dice[region] for dice in cases])) for region in (cases[0] if cases else ())}
+def mean_dice(results: dict[str, Scored], task: Task) -> dict[str, float]:
+    """Of the regions that some held-out truth has."""
+    present = [
+        name for name, classes in task.coding.regions if any(r.confusion[list(classes)].any() for r in results.values())
+    ]
+    return {region: float(np.mean([result.dice[region] for result in results.values()])) for region in present}
 
 
 def examples(results: dict[str, Scored]) -> dict[str, dict[str, Any]]:

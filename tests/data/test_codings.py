@@ -68,7 +68,9 @@ def test_other_tasks_keep_their_own_regions_in_order(tmp_path):
     assert described(tmp_path, {"background": 0, "plaque": 255}).values == (0, 255)
 
 
-@pytest.mark.parametrize("labels", [None, {}, {"a": "b"}, {"background": 1, "a": 2}, {"a": 2**24}, {"a": 1, "ignore": 1}])
+@pytest.mark.parametrize(
+    "labels", [None, {}, {"a": "b"}, {"background": 1, "a": 2}, {"a": 2**24}, {"a": 1, "ignore": 1}]
+)
 def test_bad_descriptions_are_named(tmp_path, labels):
     with pytest.raises(UserError, match=r"dataset\.json"):
         described(tmp_path, labels)

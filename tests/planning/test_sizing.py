@@ -2,6 +2,7 @@ import pytest
 
 from jaxseg import config
 from jaxseg.planning import sizing
+from tests import support
 
 BRATS, GB = [(140, 172, 136)], 1e9
 UNET = config.load("unet", ["precision=bfloat16"])
@@ -21,7 +22,7 @@ def test_sizes_follow_the_data(brains, devices, memory, expected):
 
 
 def test_the_batch_and_then_the_patch_shrink_until_a_step_fits():
-    fixed, each_voxel = sizing.step_bytes(UNET, 4)
+    fixed, each_voxel = sizing.step_bytes(UNET, sizing.anatomy(UNET.network, 4), 4)
     voxels = []
     for memory in (40 * GB, 12 * GB, 6 * GB, 3 * GB):
         (x, y, z), batch = sizing.fit(UNET, BRATS * 1000, 4, 1, memory)
@@ -35,3 +36,21 @@ def test_sizes_never_grow():
         (64,) * 3,
         1,
     )
+
+
+def test_the_estimate_is_near_what_the_compiler_reserves():
+    small = config.load(
+        "unet",
+        [
+            "network.widths=16,32",
+            "sampler.patch=32",
+            "sampler.batch=2",
+            "precision=float32",
+            "form=plain",
+            "augmentation=false",
+        ],
+    )
+    trainer = support.trainer(small, train=support.subjects(1))
+    compiled = trainer.mapped_advance.lower(*trainer.advance_arguments(1, 1)).compile()
+    fixed, each_voxel = sizing.step_bytes(small, sizing.anatomy(small.network, 4), 4)
+    assert 0.8 < (fixed + each_voxel * 2 * 32**3) / compiled.memory_analysis().temp_size_in_bytes < 3

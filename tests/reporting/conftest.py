@@ -57,7 +57,17 @@ def log_lines(task, rng, epochs, validated, schedule, seconds):
 
 
 def write_run(
-    folder, *, name="basass", dice=None, task=TUMOUR, epochs=3, error_epochs=(), schedule=False, seconds=90, **config
+    folder,
+    *,
+    name="basass",
+    dice=None,
+    task=TUMOUR,
+    epochs=3,
+    error_epochs=(),
+    schedule=False,
+    seconds=90,
+    steps=None,
+    **config,
 ):
     """`dice` gives each held-out case's score."""
     dice = {"a": 0.9, "b": 0.8, "c": 0.4} if dice is None else dice
@@ -68,8 +78,11 @@ def write_run(
         "name": name,
         "config": {"sampler": {"type": "jaxseg.sampling.samplers.BaseASS", "patch": 64}, "published": None} | config,
         "seed": 0,
+        "steps": steps,
+        "minutes": None,
+        "config_code": None,
         "task": records.describe(task),
-        "split": {"train": ["x", "y"], "val": list(dice)},
+        "split": {"train": sorted({*"abcde"} - dice.keys()), "val": list(dice)},
         "versions": {"jax": "0.10.0"},
         "devices": ["cpu", "cpu"],
     }

@@ -52,3 +52,27 @@ def test_published_scores_go_by_region_name_and_only_with_tumour_regions(make_ru
 def test_runs_of_different_tasks_are_refused(make_run, stroke):
     with pytest.raises(UserError, match="different classes or regions"):
         compare([load_run(make_run("tumour")), load_run(make_run("stroke", task=stroke))])
+
+
+def test_only_folds_and_seeds_are_pooled(make_run):
+    folders = [
+        make_run("0", steps=10, dice={"a": 0.3}),
+        make_run("1", steps=10, dice={"b": 0.4}),
+        make_run("2", steps=400, dice={"a": 0.9}),
+        make_run("3", name="other", dice={"a": 0.5}),
+        make_run("4", name="other", dice={"z": 0.5}),
+        make_run("5", name="set", augmentation=None),
+        make_run("6", name="set", augmentation={"type": "Augmentation", "blur": 1}),
+    ]
+    short, long, first, second, *switched = compare([load_run(folder) for folder in folders])
+    assert (short.name, len(short.runs), long.name) == ("basass (steps=10)", 2, "basass (steps=400)")
+    assert long.difference["WT"].mean == pytest.approx(0.6) and not short.difference
+    assert first.name != second.name and second.name.startswith("other (data=")
+    assert [result.name for result in switched] == ["set (augmentation=None)", "set (augmentation=Augmentation)"]
+
+
+def test_a_region_that_no_truth_has_gets_no_score(make_run):
+    run = load_run(make_run())
+    for counts in run.cases.values():
+        counts[3] = counts[:, 3] = 0
+    assert list(compare([run])[0].dice) == ["WT", "TC"]

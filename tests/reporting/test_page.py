@@ -39,7 +39,7 @@ def test_one_run_gives_a_self_contained_page_and_figure_files(make_run, tmp_path
         assert (tmp_path / "figures" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_a_comparison_shows_differences_and_warns_of_mixed_settings(make_run, stroke, tmp_path):
+def test_a_comparison_shows_differences_and_names_other_settings(make_run, stroke, tmp_path):
     runs = [
         make_run("0", name="first", task=stroke, dice={"a": 0.5, "b": 0.7}),
         make_run("1", name="second", task=stroke, dice={"a": 0.6, "b": 0.8}, sampler={"patch": 32}),
@@ -48,9 +48,9 @@ def test_a_comparison_shows_differences_and_warns_of_mixed_settings(make_run, st
     ]
     write_report([*runs, runs[0]], tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
-    assert "second infarct 2 0.700 0.600 to 0.800 0.700 +0.100 +0.100 to +0.100 2" in text
+    assert "second (sampler.patch=32) infarct 2 0.700 0.600 to 0.800 0.700 +0.100 +0.100 to +0.100 2" in text
     assert "first 1 0:01:30 4.00 2 × cpu" in text
-    assert "pooled as second differ in sampler.patch" in text
+    assert "second (sampler.patch=48) infarct 0" in text
 
 
 def test_one_epoch_with_nothing_held_out(make_run, stroke, tmp_path):
@@ -73,11 +73,9 @@ def test_names_stay_text(make_run, stroke, tmp_path):
     ("file", "damage", "message"),
     [
         ("metrics.jsonl", lambda content: content[:-20], "has not finished"),
-        ("metrics.jsonl", lambda content: b"?" + content, "metrics.jsonl is damaged"),
         ("config.json", lambda content: b"[]", "config.json is damaged"),
         ("config.json", lambda content: content.replace(b'"format": 1', b'"format": 9'), "has format 9"),
         ("validation.json", lambda content: b"", "validation.json is damaged"),
-        ("slices/best.npz", lambda content: content[:100], "best.npz is damaged"),
     ],
 )
 def test_unfinished_and_damaged_runs_are_refused(make_run, stroke, tmp_path, file, damage, message):

@@ -105,9 +105,7 @@ def test_lesion_contrast_scales_lesions_and_nothing_far_from_them():
 
 
 def test_in_a_whole_head_a_faded_lesion_stays_brighter_than_the_tissue_around_it():
-    problem = support.problem()
-    heads = [replace(s, brain=np.ones_like(s.brain), class_counts=(s.brain.size, 0, 0, 0)) for s in problem.train]
-    assert problem.stripped and not replace(problem, train=heads).stripped
+
     label = np.uint8(np.arange(30) < 10).reshape(30, 1, 1)
     settings, image = replace(NOTHING, lesion_contrast=0.6, class_contrast=0.3), 1.5 + 1.5 * label[..., None]
     shaded = jax.vmap(lambda key: settings.shade(key, image, label, stripped=False))(KEYS)
@@ -146,7 +144,7 @@ def test_flips_lose_no_voxel():
 
 def test_a_batch_is_augmented_alike_on_any_number_of_devices():
     def batch(devices):
-        trainer = support.trainer(support.problem("per_class", "augmentation=true"), devices)
+        trainer = support.trainer(support.tiny("per_class", "augmentation=true"), devices)
         clock = Clock(KEYS[0], 0, 0.0)
         shares = trainer.team.pmap(lambda held: trainer.stepper.sample(held, 3, KEYS[1], clock)[0][:2])
         return [np.concatenate(array)[:4] for array in shares(trainer.pool.resident)]

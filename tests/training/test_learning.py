@@ -6,7 +6,6 @@ from jaxseg import config
 from jaxseg.data import phantoms
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.training import validation
-from jaxseg.training.problem import Problem
 from tests import support
 
 PATCHES = ["sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=40"]
@@ -30,11 +29,10 @@ VNET = "network.widths=8,8"
     ids=lambda settings: settings[0],
 )
 def test_learns(settings):
-    subjects = [phantoms.subject(seed, support.SHAPE) for seed in range(8)]
-    problem = Problem(config.load(settings[0], [*settings[1:], "optimizer.rate=0.01"]), phantoms.TASK, subjects[:6])
-    trainer = support.trainer(problem)
+    subjects = support.subjects(8)
+    trainer = support.trainer(config.load(settings[0], [*settings[1:], "optimizer.rate=0.01"]), train=subjects[:6])
     while trainer.step < 120:
         trainer.advance(trainer.epoch_steps, 120)
         trainer.begin_epoch()
     scores = validation.score(Segmenter([trainer.model()], support.team(1)), subjects[6:])
-    assert validation.mean_dice(scores)["WT"] > 0.75
+    assert validation.mean_dice(scores, phantoms.TASK)["WT"] > 0.75

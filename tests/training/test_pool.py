@@ -20,8 +20,8 @@ def test_the_order_follows_the_seed():
 
 
 def test_the_devices_hold_each_epochs_residents_whatever_came_before():
-    problem = support.problem("per_class", subjects=7)
-    walked, jumped = (support.trainer(problem, 2, (3, 0)).pool for _ in range(2))
+    train = support.subjects(7)
+    walked, jumped = (support.trainer(support.tiny("per_class"), 2, (3, 0), train).pool for _ in range(2))
     for epoch in (1, 2, 3):
         walked.read_ahead(epoch)
         walked.begin_epoch(epoch)
@@ -29,11 +29,10 @@ def test_the_devices_hold_each_epochs_residents_whatever_came_before():
     support.assert_same(walked.resident, jumped.resident)
     images = np.asarray(walked.resident.scans.image)
     for slot, index in enumerate(residents(7, 3, 0, 3)):
-        image = problem.train[index].image
+        image = train[index].image
         np.testing.assert_array_equal(images[slot % 2, slot // 2][window.box(image.shape, walked.shape)], image)
 
 
 def test_the_pool_keeps_within_its_limit():
-    problem = support.problem("basass", "pool_gb=0.003", subjects=12)
-    pool = support.trainer(problem, 2).pool
+    pool = support.trainer(support.tiny("basass", "pool_gb=0.003"), 2, train=support.subjects(12)).pool
     assert 1.5e6 < sum(leaf.nbytes for leaf in jax.tree.leaves(pool.resident)) <= 3e6 and pool.slots < 12

@@ -11,7 +11,6 @@ from jaxseg.data import phantoms
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS, choose_dtype, choose_form
 from jaxseg.sampling.sampler import Batch, Clock
-from jaxseg.training.problem import Problem
 from jaxseg.training.step import norm_momentum
 from jaxseg.training.trainer import Trainer
 from tests import support
@@ -22,7 +21,9 @@ from tests.support import relative_error, team
     ("loss", "counts"), [("cross_entropy_and_region_dice", (1, 2, 4, 8)), ("generalised_dice", (4,))]
 )
 def test_a_batch_of_ten_gives_the_same_loss_gradients_and_statistics_on_any_devices(loss, counts):
-    trainer = Trainer(support.problem("basass", "precision=float32", f"loss={loss}"), team(1))
+    trainer = Trainer(
+        support.tiny("basass", "precision=float32", f"loss={loss}"), phantoms.TASK, support.subjects(), team(1)
+    )
     stepper, variables, rng = trainer.stepper, trainer.variables(), np.random.default_rng(0)
     shape = (10, 8, 8, 8)
     image = np.float16(rng.normal(size=(*shape, 4)) * rng.uniform(0.5, 2, (10, 1, 1, 1, 1)))
@@ -56,15 +57,14 @@ def test_running_statistics_forget_their_initial_values_and_reach_the_set_moment
 
 
 def test_dispatch_size_changes_nothing_and_epochs_compile_nothing():
-    together, apart = (support.trainer(support.problem(subjects=5), 2, (4, 0)) for _ in range(2))
+    together, apart = (support.trainer(support.tiny(), 2, (4, 0), support.subjects(5)) for _ in range(2))
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
     for epoch in range(4):
         if epoch == 2:
             assert any("compile" in event for event in compiled)
             compiled.clear()
-        with jax.transfer_guard_device_to_host("disallow"):
-            together.advance(3, 12)
+        together.advance(3, 12)
         for count in (1, 2):
             apart.advance(count, 12)
         for trainer in (together, apart):
@@ -74,14 +74,24 @@ def test_dispatch_size_changes_nothing_and_epochs_compile_nothing():
     support.assert_same(together.snapshot(), apart.snapshot())
 
 
+def test_a_dispatch_reads_nothing_back_from_the_devices(monkeypatch):
+    """JAX's own transfer guard never fires on a CPU, so the ways of reading an array are watched instead."""
+    trainer, reads = support.trainer(support.tiny(), 2), []
+    kind = type(trainer.state.step)
+    value = kind._value
+    monkeypatch.setattr(kind, "_value", property(lambda array: reads.append(array.shape) or value.fget(array)))
+    trainer.advance(3, 12)
+    assert not reads
+    trainer.tally()
+    assert reads
+
+
 def test_error_maps_are_the_networks_own():
-    trainer = support.trainer(support.problem(), 2)
+    trainer = support.trainer(support.tiny(), 2)
     trainer.advance(3, 9)
     trainer.begin_epoch()
     scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(trainer.pool.resident))
-    logits = trainer.problem.config.network.apply(
-        trainer.variables(), scans.image[None], 4, Mode(FORMS["plain"], jnp.float32)
-    )
+    logits = trainer.config.network.apply(trainer.variables(), scans.image[None], 4, Mode(FORMS["plain"], jnp.float32))
     right = np.take_along_axis(np.asarray(jax.nn.softmax(logits[0])), scans.label[..., None], -1)[..., 0]
     assert relative_error(survey.acceptance, np.minimum(1.01 - right, 1)) < 0.01
 
@@ -89,7 +99,7 @@ def test_error_maps_are_the_networks_own():
 @pytest.fixture(scope="module")
 def unet():
     changes = ["sampler=BaseASS", "network.widths=4,4,4", "precision=float32", "averaging=0.5", "window_overlap=none"]
-    return support.trainer(support.problem("unet", *changes), 2)
+    return support.trainer(support.tiny("unet", *changes), 2)
 
 
 def test_the_model_is_the_weights_average_and_error_maps_follow_the_regions(unet):
@@ -99,11 +109,11 @@ def test_the_model_is_the_weights_average_and_error_maps_follow_the_regions(unet
         history.append(unet.variables())
     # With a share of ½, the weights of step t count in proportion to t.
     expected = jax.tree.map(lambda *values: np.average(values, 0, [1, 2, 3]), *history)
-    assert relative_error(unet.model().variables, expected) < 1e-6 < relative_error(history[-1], expected)
+    assert relative_error(unet.model().stages[0].variables, expected) < 1e-6 < relative_error(history[-1], expected)
 
     unet.begin_epoch()
     scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(unet.pool.resident))
-    logits = unet.problem.config.network.apply(history[-1], scans.image[None], 3, Mode(FORMS["plain"], jnp.float32))
+    logits = unet.config.network.apply(history[-1], scans.image[None], 3, Mode(FORMS["plain"], jnp.float32))
     truth = np.stack([np.isin(scans.label, region) for region in unet.stepper.regions], -1)
     error = np.abs(jax.nn.sigmoid(logits[0]) - truth).max(-1)
     assert relative_error(survey.acceptance, np.minimum(error + 0.01, 1)) < 0.01
@@ -111,9 +121,11 @@ def test_the_model_is_the_weights_average_and_error_maps_follow_the_regions(unet
 
 def test_averaged_weights_get_batch_statistics_of_their_own():
     changes = ["network.widths=4,", "precision=float32", "averaging=1", "optimizer.rate=0.05", "augmentation=false"]
-    trainer = support.trainer(support.problem("quick", *changes, "sampler=Dense", "sampler.batch=1", subjects=1))
+    trainer = support.trainer(
+        support.tiny("quick", *changes, "sampler=Dense", "sampler.batch=1"), train=support.subjects(1)
+    )
     trainer.advance(60, 60)
-    model, mode = trainer.model(), Mode(FORMS["plain"], jnp.float32, True, 0.0)
+    model, mode = trainer.model().stages[0], Mode(FORMS["plain"], jnp.float32, True, 0.0)
     image = trainer.pool.resident.scans.image[0]
     _, own = jax.jit(lambda: model.network.apply(model.variables, image, 3, mode, mutable="batch_stats"))()
     assert relative_error(model.variables["batch_stats"], own) < 1e-3
@@ -146,7 +158,7 @@ def test_deep_supervision_adds_the_coarser_output_at_half_the_weight(unet):
 
 
 def test_mirroring_flips_left_and_right_on_about_half_of_the_steps():
-    trainer = support.trainer(support.problem("basass", "mirror=true"))
+    trainer = support.trainer(support.tiny("basass", "mirror=true"))
     plain = replace(trainer.stepper, config=replace(trainer.stepper.config, mirror=False))
 
     def flipped(resident, step):
@@ -168,9 +180,8 @@ def test_mirroring_flips_left_and_right_on_about_half_of_the_steps():
 )
 def test_the_real_step_lowers_for_accelerators(name, platform):
     narrower = ["network.widths=8,16,32,32"] if name == "unet" else []
-    problem = Problem(config.load(name, narrower), phantoms.TASK, [phantoms.subject(0)] * 2)
-    trainer = Trainer(problem, team(2))
-    dtype = choose_dtype(problem.config.precision, platform)
+    trainer = Trainer(config.load(name, narrower), phantoms.TASK, [phantoms.subject(0)] * 2, team(2))
+    dtype = choose_dtype(trainer.config.precision, platform)
     trainer.stepper = replace(trainer.stepper, form=choose_form("auto", platform), dtype=dtype)
     exported = jax.export.export(jax.jit(trainer.mapped_advance), platforms=[platform])(
         *trainer.advance_arguments(60, 3000)

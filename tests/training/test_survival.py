@@ -2,22 +2,29 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import time
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import filelock
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxseg.devices import runtime, signals
 from jaxseg.errors import UserError
-from jaxseg.storage import checkpoints
-from jaxseg.training import experiment
+from jaxseg.storage.checkpoints import Checkpoints
+from jaxseg.storage.migrations import FORMAT
+from jaxseg.storage.run_folder import RunFolder
+from jaxseg.training import loop
+from jaxseg.training import run as running
 from jaxseg.training.trainer import Trainer
 from tests import support
-from tests.support import assert_same, jaxseg, weights
+from tests.support import LIGHT, assert_same, jaxseg, train_here, weights
 
 
 def records(run):
@@ -25,40 +32,109 @@ def records(run):
     return [{key: value for key, value in line.items() if "second" not in key} for line in lines]
 
 
-def run_here(problem, steps, out):
-    return experiment.run(problem, experiment.Length(steps), out, "test", time.monotonic())
-
-
-@pytest.mark.parametrize(("name", "steps", "stop", "epoch"), [("basass", 4, 2, 1), ("unet", 8, 5, 3)])
-def test_stopping_and_resuming_is_exact(tmp_path, monkeypatch, name, steps, stop, epoch):
-    """At an epoch's end and inside one, with error maps, and a pool too small for the subjects."""
-    problem = support.problem(
-        name, "sampler=BaseASS", f"sampler.steps_per_epoch={epoch}", "sampler.batch=2", "pool_gb=0.001"
-    )
-    run_here(problem, steps, tmp_path / "whole")
+def stop_at(monkeypatch, step, number=signal.SIGINT):
     advance = Trainer.advance
 
     def interrupted(trainer, count, total):
         advance(trainer, 1, total)
-        if trainer.step == stop:
-            signal.raise_signal(signal.SIGINT)
+        if trainer.step == step:
+            signal.raise_signal(number)
 
-    with monkeypatch.context() as patch, pytest.raises(signals.Stopped, match=f"step {stop}"):
-        patch.setattr(Trainer, "advance", interrupted)
-        run_here(problem, steps, tmp_path / "halves")
-    assert [path.name for path in (tmp_path / "halves" / "checkpoints").iterdir()] == [str(stop)]
+    monkeypatch.setattr(Trainer, "advance", interrupted)
+
+
+def stopped(monkeypatch, step, train):
+    with monkeypatch.context() as patch, pytest.raises(signals.Stopped, match=f"step {step}"):
+        stop_at(patch, step)
+        train()
+
+
+@pytest.mark.parametrize(("name", "steps", "stop", "epoch"), [("basass", 4, 2, 1), ("unet", 8, 5, 3)])
+def test_stopping_and_resuming_is_exact(phantom_folder, tmp_path, monkeypatch, capsys, name, steps, stop, epoch):
+    """At an epoch's end and inside one, with error maps, and a pool too small for the subjects."""
+    settings = "sampler=BaseASS", f"sampler.steps_per_epoch={epoch}", "sampler.batch=2", "pool_gb=0.001"
+
+    def train(out):
+        train_here(phantom_folder, tmp_path / out, name, *settings, steps=steps)
+
+    train("whole")
+    stopped(monkeypatch, stop, lambda: train("halves"))
+    assert Checkpoints(tmp_path / "halves" / "checkpoints").steps() == [stop]
     # On a device with less memory, fitted sizes stay as they were.
     monkeypatch.setattr(runtime, "memory_bytes", lambda devices: 1000)
-    run_here(problem, steps, tmp_path / "halves")
-    assert json.loads((tmp_path / "halves" / "config.json").read_text())["slots"][0] < len(problem.train)
+    train("halves")
+    assert "cases are held at a time" in capsys.readouterr().out
     assert_same(weights(tmp_path / "halves"), weights(tmp_path / "whole"))
     assert records(tmp_path / "halves") == records(tmp_path / "whole")
 
 
-def test_a_budget_that_is_spent_before_training_is_reported(tmp_path, caplog):
-    problem = support.problem("fg_bg", "sampler.batch=1", "network.widths=4,")
-    experiment.run(problem, experiment.Length(minutes=1), tmp_path, "test", time.monotonic() - 100)
-    assert "only 0 of the 60 s" in caplog.text
+def test_the_use_of_the_machine_may_change_on_resume(phantom_folder, tmp_path, monkeypatch, capsys):
+    stopped(monkeypatch, 2, lambda: train_here(phantom_folder, tmp_path, *LIGHT, steps=4))
+    train_here(phantom_folder, tmp_path, *LIGHT, "pool_gb=0.0001", "form=plain", "checkpoint_seconds=9", steps=4)
+    assert "1 of 3 cases are held at a time" in capsys.readouterr().out and records(tmp_path)[-1]["step"] == 4
+
+
+@pytest.fixture(scope="module")
+def light_run(phantom_folder, tmp_path_factory):
+    return train_here(phantom_folder, tmp_path_factory.mktemp("light"), *LIGHT, "checkpoint_seconds=0", steps=9).folder
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ["metrics.jsonl"],
+        ["model/weights.npz"],
+        ["model/model.json", "validation.json", "slices/*"],
+        ["model/weights.npz", "checkpoints/9/**/*"],
+        ["model/weights.npz", "checkpoints/9/**/d/*"],
+        ["model/weights.npz", "checkpoints/**/*"],
+    ],
+    ids=" ".join,
+)
+def test_truncated_files_are_made_again_from_what_is_left(phantom_folder, light_run, tmp_path, capsys, patterns):
+    run = shutil.copytree(light_run, tmp_path / "run")
+    assert len(Checkpoints(run / "checkpoints").steps()) == 2
+    for path in [path for pattern in patterns for path in run.glob(pattern) if path.is_file()]:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    train_here(phantom_folder, run, *LIGHT, steps=9)
+    assert "\nFinished" in capsys.readouterr().out and (run / "report.html").exists()
+    assert_same(weights(run), weights(light_run))
+    assert records(run)[-1] == records(light_run)[-1]
+
+
+def test_the_log_is_appended_to(tmp_path):
+    folder, inodes = RunFolder(tmp_path), set()
+    with folder.claimed({"format": FORMAT, "asked": {}}):
+        for step in range(3):
+            folder.log({"kind": "train", "step": step, "dice": {}})
+            os.link(tmp_path / "metrics.jsonl", tmp_path / str(step))
+            inodes.add((tmp_path / "metrics.jsonl").stat().st_ino)
+    assert len(inodes) == 1 and len(folder.records()) == 3
+
+
+def test_minutes_that_preparing_has_spent_give_no_run(phantom_folder, tmp_path):
+    with pytest.raises(UserError, match=r"leaves none of --minutes 1 .* repeat the command"):
+        train_here(phantom_folder, tmp_path / "run", *LIGHT, minutes=1, started=time.monotonic() - 100)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("step_seconds", "delivered"), [(0.5, True), (5, False)])
+def test_a_budget_that_compiling_has_spent_gives_a_trained_model_or_none(
+    phantom_folder, tmp_path, monkeypatch, step_seconds, delivered
+):
+    clock, advance = SimpleNamespace(now=0.0), Trainer.advance
+    clock.monotonic = lambda: clock.now
+
+    def slow(trainer, count, total):
+        clock.now += count * step_seconds if trainer.step else 70
+        advance(trainer, count, total)
+
+    monkeypatch.setattr(Trainer, "advance", slow)
+    for module in (loop, running):
+        monkeypatch.setattr(module, "time", clock)
+    with nullcontext() if delivered else pytest.raises(UserError, match="make no model"):
+        train_here(phantom_folder, tmp_path, *LIGHT, minutes=1, started=0.0)
+    assert records(tmp_path)[-1]["step"] >= 25 if delivered else RunFolder(tmp_path).plan() is None
 
 
 def wait_for_a_new_checkpoint(run, process):
@@ -87,35 +163,36 @@ def test_sigterm_sigkill_and_a_full_disk(tiny_command, tiny_run, tmp_path):
     assert records(run) == records(tiny_run)
 
 
-def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(tmp_path):
-    problem = support.problem("per_class", "optimizer.rate=1e30", "checkpoint_seconds=0", "sampler.batch=1")
-    with pytest.raises(UserError, match="not finite"):
-        run_here(problem, 20, tmp_path)
-    like = Trainer(problem, support.team(1)).snapshot()
-    saved = checkpoints.restore(tmp_path / "checkpoints", like)["state"]
-    assert saved.step >= 1 and np.isfinite(saved.tally.loss) and not (tmp_path / "model").exists()
+@pytest.mark.parametrize("value", [np.nan, 1e20])
+def test_diverged_weights_never_replace_a_good_checkpoint(phantom_folder, tmp_path, monkeypatch, value):
+    advance, seen = Trainer.advance, {}
+
+    def diverging(trainer, count, total):
+        advance(trainer, 1, total)
+        seen[trainer.step] = trainer.snapshot()
+        if trainer.step == 3:
+            trainer.state = trainer.state._replace(variables=jax.tree.map(lambda x: x + value, trainer.state.variables))
+
+    monkeypatch.setattr(Trainer, "advance", diverging)
+    with pytest.raises(UserError, match="have diverged, by step 3"):
+        train_here(phantom_folder, tmp_path, *LIGHT, "checkpoint_seconds=0", steps=20)
+    assert_same(Checkpoints(tmp_path / "checkpoints").restore(seen[2])["state"].variables, seen[2]["state"].variables)
+    assert not (tmp_path / "model").exists()
 
 
-def test_a_signal_in_the_last_step_stops_the_run_and_a_finished_run_frees_its_pool(tmp_path, monkeypatch):
-    problem, advance, close = (
-        support.problem("per_class", "sampler.batch=1", "network.widths=2,"),
-        Trainer.advance,
-        Trainer.close,
-    )
-    closed = []
-    monkeypatch.setattr(
-        Trainer, "advance", lambda *arguments: (advance(*arguments), signal.raise_signal(signal.SIGTERM))
-    )
+def test_a_signal_in_the_last_step_stops_the_run_and_a_finished_run_frees_its_pool(
+    phantom_folder, tmp_path, monkeypatch
+):
+    close, closed = Trainer.close, []
     monkeypatch.setattr(Trainer, "close", lambda trainer: (close(trainer), closed.append(trainer.pool)))
-    with pytest.raises(signals.Stopped):
-        run_here(problem, 1, tmp_path)
-    run_here(problem, 1, tmp_path)
+    stopped(monkeypatch, 1, lambda: train_here(phantom_folder, tmp_path, *LIGHT, steps=1))
+    train_here(phantom_folder, tmp_path, *LIGHT, steps=1)
     assert closed[0].resident.scans.image.is_deleted() and (tmp_path / "model").exists()
 
 
-def test_a_run_folder_has_one_owner(tmp_path):
+def test_a_run_folder_has_one_owner(phantom_folder, tmp_path):
     with filelock.FileLock(tmp_path / ".lock"), pytest.raises(UserError, match="in use by another process"):
-        run_here(support.problem(), 1, tmp_path)
+        train_here(phantom_folder, tmp_path, *LIGHT, steps=1)
 
 
 def test_running_out_of_memory_names_a_setting(tmp_path):

@@ -8,13 +8,14 @@ from flax.traverse_util import flatten_dict
 from jaxseg.config import Config
 from jaxseg.data.codings import CODINGS
 from jaxseg.data.phantoms import TASK
-from jaxseg.inference.model import Model
+from jaxseg.inference.model import Model, Stage
 from jaxseg.inference.volume import Sliding
 from jaxseg.models import DeepMedic, Mode, UNet
 from jaxseg.models.heads import Head
 from jaxseg.ops import FORMS
+from jaxseg.planning.request import Request
 from jaxseg.sampling import Uniform
-from jaxseg.training.transfer import Origin
+from jaxseg.training.transfer import weights_for
 
 MODE = Mode(FORMS["plain"], np.float32)
 NETWORKS = [UNet((4, 4, 4), (1,)), UNet((4, 4), (1,), "batch", strided_stem=True), DeepMedic((4,), (4,))]
@@ -29,7 +30,7 @@ def variables(network, seed, channels=4, outputs=3):
 
 
 def origin(network):
-    return Origin(Model(network, variables(network, 0), TASK, (8, 8, 8), outputs="regions"))
+    return Model(TASK, (Stage(network, variables(network, 0), TASK.coding, outputs="regions"),))
 
 
 def test_only_other_labels_renew_the_output_layers(network):
@@ -37,11 +38,11 @@ def test_only_other_labels_renew_the_output_layers(network):
 
     def renewed(coding):
         head = Head.of("regions", coding)
-        new = start.weights_for(variables(network, 1, outputs=head.width), replace(TASK, coding=coding), head)
-        old = flatten_dict(start.model.variables)
+        new = weights_for(start, variables(network, 1, outputs=head.width), replace(TASK, coding=coding), head)
+        old = flatten_dict(start.stages[0].variables)
         return {name[1] for name, value in flatten_dict(new).items() if not np.array_equal(value, old[name])}
 
-    heads = {name for name in start.model.variables["params"] if name.startswith(("classifier", "side"))}
+    heads = {name for name in start.stages[0].variables["params"] if name.startswith(("classifier", "side"))}
     as_many_others = replace(TASK.coding, classes=("background", "a", "b", "c"))
     assert not renewed(CODINGS["brats2023"]) and renewed(CODINGS["binary"]) == renewed(as_many_others) == heads
 
@@ -49,15 +50,17 @@ def test_only_other_labels_renew_the_output_layers(network):
 @pytest.mark.parametrize("channels", [("t2", "flair"), ("t1", "swi", "t2", "flair")])
 def test_channels_are_matched_by_name(network, channels):
     start = origin(network)
-    new = start.weights_for(variables(network, 1, len(channels)), replace(TASK, channels=channels), start.model.head)
+    new = weights_for(
+        start, variables(network, 1, len(channels)), replace(TASK, channels=channels), start.stages[0].head
+    )
     given = np.stack([IMAGE[..., TASK.channels.index(c)] if c != "swi" else 0 * IMAGE[..., 0] for c in channels], -1)
     blanked = IMAGE * np.isin(TASK.channels, channels)
     answer = jax.jit(lambda variables, image: network.apply(variables, image, 3, MODE))
-    np.testing.assert_allclose(answer(new, given), answer(start.model.variables, blanked), rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(answer(new, given), answer(start.stages[0].variables, blanked), rtol=1e-3, atol=1e-4)
 
 
 def test_a_config_gets_the_network_its_window_and_a_patch_that_fits(network):
-    model = replace(origin(network).model, sliding=Sliding((8, 8, 8), 0.25))
+    model = Model(TASK, (replace(origin(network).stages[0], sliding=Sliding((8, 8, 8), 0.25)),))
     odd = Config(sampler=Uniform(patch=(7, 8, 15)))
-    lent = Origin(model).lend_network(odd)
+    lent = Request(odd, None).configured(model)
     assert (lent.network, lent.window_overlap, lent.sampler.patch) == (network, 0.25, (8, 8, 16))
