@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Integer
 
 from jaxseg.models.heads import Regions, members
 from jaxseg.ops import log_softmax
+from jaxseg.ops.classes import group_sums
 
 Logits = Float[Array, "*voxel class"]
 Labels = Integer[Array, "*voxel"]
@@ -67,7 +68,7 @@ def _overlaps(logits: Logits, labels: Labels, mask: Mask, context: Context, grou
     log_p, y = _by_class(logits, labels, mask)
     p, y = jnp.where(mask, jnp.exp(log_p), 0), y.astype(jnp.float32)
     if groups is not None:
-        p, y = (jnp.stack([sum(rows[k] for k in group) for group in groups]) for rows in (p, y))
+        p, y = (group_sums(rows, groups) for rows in (p, y))
     return _sums(context, p * y, p, y)
 
 
@@ -116,7 +117,7 @@ def sigmoid_dice_and_cross_entropy(
 ) -> Scalar:
     """The mean over `context.regions` of 1 − soft Dice + binary cross-entropy, with p the sigmoid."""
     z = jnp.moveaxis(region_logits, -1, 0).astype(jnp.float32)
-    y, shift = jnp.stack(members(labels, context.regions)), jax.lax.stop_gradient(jnp.maximum(z, 0))
+    y, shift = members(labels, context.regions), jax.lax.stop_gradient(jnp.maximum(z, 0))
     # Written out, as `softplus` does not vectorise on every CPU.
     inside, outside = jnp.exp(z - shift), jnp.exp(-shift)
     p = inside / (inside + outside)

@@ -6,17 +6,21 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Integer
 
 from jaxseg.data.task import IGNORED, Coding
 from jaxseg.ops import softmax
+from jaxseg.ops.classes import FEW, group_sums, membership
 
 Outputs = Literal["classes", "regions"]
 Regions = tuple[tuple[int, ...], ...]
 
 
-def members(labels: Integer[Array, "*voxel"], regions: Regions) -> list[Bool[Array, "*voxel"]]:
-    return [reduce(jnp.logical_or, (labels == k for k in region)) for region in regions]
+def members(labels: Integer[Array, "*voxel"], regions: Regions) -> Bool[Array, "region *voxel"]:
+    if sum(map(len, regions)) > FEW:
+        return jnp.asarray(membership(regions, IGNORED + 1))[:, labels]
+    return jnp.stack([reduce(jnp.logical_or, (labels == k for k in region)) for region in regions])
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,19 @@ class Head:
         """
         if not self.regions:
             return logits
-        pairs = list(zip(jnp.unstack(logits.astype(jnp.float32)), self.regions, strict=True))
-        zero = jnp.zeros(logits.shape[1:])
-        return jnp.stack([sum((row for row, region in pairs if k in region), zero) for k in range(self.classes)])
+        regions_of = [np.flatnonzero(column).tolist() for column in membership(self.regions, self.classes).T]
+        return group_sums(logits.astype(jnp.float32), regions_of)
 
     def error(self, logits: Float[Array, "output *voxel"], labels: Integer[Array, "*voxel"]) -> Float[Array, "*voxel"]:
         """1 − the probability of the true class, or the largest |p − y| over the regions."""
-        if self.regions:
-            pairs = zip(jnp.unstack(logits.astype(jnp.float32)), members(labels, self.regions), strict=True)
+        logits = logits.astype(jnp.float32)
+        if len(self.regions) > FEW:
+            error = jax.nn.sigmoid(jnp.where(members(labels, self.regions), -logits, logits).max(0))
+        elif self.regions:
+            pairs = zip(jnp.unstack(logits), (members(labels, (region,))[0] for region in self.regions), strict=True)
             error = jax.nn.sigmoid(reduce(jnp.maximum, (jnp.where(inside, -row, row) for row, inside in pairs)))
+        elif self.classes > FEW:
+            error = 1 - jnp.take_along_axis(softmax(logits), labels[None].astype(jnp.int32), 0, mode="clip")[0]
         else:
             error = 1 - reduce(jnp.add, (jnp.where(labels == k, p, 0) for k, p in enumerate(softmax(logits))))
         return jnp.where(labels == IGNORED, 0, error)

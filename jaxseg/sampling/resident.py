@@ -33,13 +33,15 @@ class Survey(NamedTuple):
     """What a sampler has noted about each scan, so that a draw need read only one plane of it."""
 
     sets: UInt8[Array, "row x y z"] | UInt32[Array, "row x y z"]
-    """Bit k marks the voxels of set k."""
+    """Bit k marks the voxels of set k, unless there are `sources`."""
     acceptance: Float16[Array, "row x y z"] | None
     sizes: Float[Array, "row set"]
     planes: Float[Array, "row set x"]
     """Acceptance summed over each set's voxels in each plane."""
     notes: Any = None
     """Anything else that the sampler wants at hand when it draws."""
+    sources: Int[Array, "row set"] | None = None
+    """With more sets than bits: for each, the class that it is, or ~k if bit k marks it."""
 
 
 class Resident(NamedTuple):

@@ -10,10 +10,12 @@ which is what proposing a set, a subject and a voxel, and rejecting with probabi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxseg.data.task import IGNORED, Shape, Subject
@@ -25,9 +27,11 @@ from jaxseg.sampling.resident import Draws, Resident, Scans, Survey, Warp, deal_
 
 MIN_ACCEPTANCE = 1e-4
 """Stands for giving up after 10,000 rejections: where nothing is acceptable, the law is the proposal's."""
+_BITS = 32
 
 
-class Volume(NamedTuple):
+@dataclass(frozen=True)
+class Volume:
     """One training subject, as a sampler sees it between epochs."""
 
     label: Int[Array, "x y z"]
@@ -56,7 +60,7 @@ class Volume(NamedTuple):
     def false_positive(self) -> Bool[Array, "x y z"]:
         return (self.label == 0) & (self.predicted > 0)
 
-    @property
+    @cached_property
     def by_class(self) -> list[Bool[Array, "x y z"]]:
         return [self.label == k for k in range(self.classes)]
 
@@ -85,6 +89,15 @@ def choose(key: PRNGKeyArray, weights: Array) -> Array:
     return jax.random.categorical(key, jnp.log(weights))
 
 
+def _bit(bits: Array, k: Array) -> Array:
+    return bits >> k.astype(bits.dtype) & 1
+
+
+def _set(source: Array, bits: Array, label: Array, brain: Array) -> Array:
+    """The voxels that one of `Survey.sources` stands for."""
+    return jnp.where(source < 0, _bit(bits, ~source) > 0, (label == source) & brain)
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Subclasses define `sets`, and may define `shares` and `acceptance`."""
@@ -100,7 +113,7 @@ class Sampler:
         require(min(self.batch, self.steps_per_epoch) >= 1, "batch and steps_per_epoch must be at least 1")
 
     def sets(self, volume: Volume) -> Sequence[Bool[Array, "x y z"]]:
-        """Up to 32 sets of voxels, which may overlap. Only their brain voxels can be centres."""
+        """Up to 32 sets besides any of `volume.by_class`. They may overlap, and only brain voxels can be centres."""
         raise NotImplementedError
 
     def shares(self, present: Bool[Array, " set"], progress: Array) -> Float[Array, "*batch set"]:
@@ -138,15 +151,32 @@ class Sampler:
 
     def survey(self, volume: Volume) -> Survey:
         """One row of `Resident.survey`."""
-        sets = [voxels & volume.brain for voxels in self.sets(volume)]
-        require(1 <= len(sets) <= 32, f"{type(self).__name__} has {len(sets)} sets; the limits are 1 and 32")
-        bits = sum(voxels.astype(jnp.uint8 if len(sets) <= 8 else jnp.uint32) << k for k, voxels in enumerate(sets))
-        counts = jnp.stack([voxels.sum((1, 2), dtype=jnp.float32) for voxels in sets])
-        planes, acceptance = counts, self.acceptance(volume)
+        sets, acceptance = list(self.sets(volume)), self.acceptance(volume)
+        # With too many sets for a bit each, those that are a class are read from the labels.
+        class_of = {id(voxels): k for k, voxels in enumerate(volume.by_class)} if len(sets) > _BITS else {}
+        marked = [voxels & volume.brain for voxels in sets if id(voxels) not in class_of]
+        require(
+            sets and len(marked) <= _BITS,
+            f"{type(self).__name__} has {len(marked)} sets of its own; it needs one, and may have {_BITS}",
+        )
+        blank = jnp.zeros(volume.brain.shape, jnp.uint8 if len(marked) <= 8 else jnp.uint32)
+        bits = sum((voxels.astype(blank.dtype) << k for k, voxels in enumerate(marked)), blank)
         if acceptance is not None:
             acceptance = jnp.clip(acceptance, MIN_ACCEPTANCE, 1).astype(jnp.float16)
-            planes = jnp.stack([jnp.where(voxels, acceptance.astype(jnp.float32), 0).sum((1, 2)) for voxels in sets])
-        return Survey(jnp.asarray(bits), acceptance, counts.sum(1), planes, self.notes(volume))
+
+        def by_plane(voxels: Array) -> tuple[Array, Array]:
+            count = voxels.sum((1, 2), dtype=jnp.float32)
+            if acceptance is None:
+                return count, count
+            return count, jnp.where(voxels, acceptance.astype(jnp.float32), 0).sum((1, 2))
+
+        if class_of:
+            free_bits = iter(range(_BITS))
+            sources = jnp.array([class_of[id(each)] if id(each) in class_of else ~next(free_bits) for each in sets])
+            counts, planes = lax.map(lambda source: by_plane(_set(source, bits, volume.label, volume.brain)), sources)
+        else:
+            sources, (counts, planes) = None, map(jnp.stack, zip(*map(by_plane, marked), strict=True))
+        return Survey(bits, acceptance, counts.sum(1), planes, self.notes(volume), sources)
 
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
         """A whole batch's centres from the first `slots` slots, the same on any number of devices."""
@@ -164,7 +194,11 @@ class Sampler:
             )
             row, _ = locate(slot)
             x = choose(keys[1], survey.planes[row, k])
-            plane = (survey.sets[row, x] >> k.astype(survey.sets.dtype) & 1).astype(jnp.float32)
+            if survey.sources is None:
+                plane = _bit(survey.sets[row, x], k).astype(jnp.float32)
+            else:
+                arrays = survey.sets, resident.scans.label, resident.scans.brain
+                plane = _set(survey.sources[row, k], *(rows[row, x] for rows in arrays)).astype(jnp.float32)
             if survey.acceptance is not None:
                 plane *= survey.acceptance[row, x]
             y = choose(keys[2], plane.sum(1))

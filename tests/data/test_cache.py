@@ -1,4 +1,8 @@
+import gc
 import os
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -6,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jaxseg.data import cache
+from jaxseg.data import cache, eviction, identity
 from jaxseg.data.codings import CODINGS
 from jaxseg.errors import UserError
 from tests.data import scans
@@ -80,3 +84,62 @@ def test_labels_of_another_task_are_refused(tmp_path, paths):
     case, task = scans.first_case(tmp_path / "data", "brats2023")
     with pytest.raises(UserError, match=r"brats2024ped.*brats2023"):
         cache.prepare([case], task, CODINGS["brats2024ped"])
+
+
+def test_traits_and_the_signature_are_kept(tmp_path, paths):
+    fresh = scans.subject(tmp_path / "data", "brats2023")
+    for subject in (cached(tmp_path), cached(tmp_path)):
+        assert subject.traits == fresh.traits
+        assert subject.signature == identity.signature(fresh.image, fresh.brain) != ""
+
+
+def test_a_cache_deleted_in_a_run_is_filled_again(tmp_path, paths):
+    subject, fresh = cached(tmp_path), scans.subject(tmp_path / "data", "brats2023")
+    shutil.rmtree(tmp_path / "cache")
+    np.testing.assert_array_equal(subject.image, fresh.image)
+    eviction.trim(tmp_path / "cache/scans", 0)
+    assert len(stamps(tmp_path)) == 4
+
+    shutil.rmtree(tmp_path / "cache")
+    scans.save(paths["seg"], np.ones(scans.SHAPE, np.uint8))
+    with pytest.raises(UserError, match="changed during the run"):
+        subject.label.any()
+
+
+def test_entries_go_oldest_first_unless_they_are_in_use(tmp_path, paths, monkeypatch):
+    def entries():
+        return {path.parent for path in stamps(tmp_path)}
+
+    made, in_use = [], cached(tmp_path, channels=("flair",))
+    for channel in ("flair", "t1", "t1ce", "t2"):
+        cached(tmp_path, channels=(channel,))
+        (entry,) = entries() - set(made)
+        made.append(entry)
+        os.utime(entry, (len(made), len(made)))
+    cached(tmp_path, channels=("t1",))
+    (own := tmp_path / "cache/scans/notes").mkdir()
+    gc.collect()
+    monkeypatch.setenv("JAXSEG_CACHE_GB", str(sum(path.stat().st_size for path in stamps(tmp_path)) * 0.8e-9))
+    cached(tmp_path, channels=("t2",))
+    assert entries() == set(made) - {made[2]}
+    monkeypatch.setenv("JAXSEG_CACHE_GB", "0")
+    gc.collect()
+    cached(tmp_path, channels=("t2",))
+    assert entries() == {made[0], made[3]} and in_use.brain.any() and own.exists()
+    monkeypatch.setenv("JAXSEG_CACHE_GB", "lots")
+    with pytest.raises(UserError, match="JAXSEG_CACHE_GB"):
+        cached(tmp_path)
+
+
+def test_another_process_protects_its_entries_until_it_is_killed(tmp_path):
+    (entry := tmp_path / ("a" * 32)).mkdir()
+    (entry / "image.npy").write_bytes(b"1234")
+    code = "import sys, pathlib, jaxseg.data.eviction as e; l = e.Lease(pathlib.Path(sys.argv[1]), ['a' * 32])"
+    command = [sys.executable, "-uc", f"{code}; print(); input()", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        eviction.trim(tmp_path, 0)
+        assert entry.exists()
+        process.kill()
+    eviction.trim(tmp_path, 0)
+    assert not entry.exists() and not list(tmp_path.glob("leases/*"))

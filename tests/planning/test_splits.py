@@ -1,10 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from jaxseg.data.cases import Case, patient_of
 from jaxseg.errors import UserError
-from jaxseg.planning.splits import split
+from jaxseg.planning.splits import folds_of, require_apart, split
 
 
 def cases(patients, visits=1):
@@ -48,3 +49,20 @@ def test_nnunets_splits_file(tmp_path):
         split([a, b], fraction=0.6, splits_file=path, fold=1)
     with pytest.raises(UserError, match=f"not in the data: {b.id}"):
         split([a], fraction=0.6, splits_file=path)
+
+
+def test_the_folds_are_those_that_are_held_out():
+    found = cases(7, 2)
+    assert folds_of(found, 3) == [[c.id for c in split(found, fraction=1, fold=k, folds=3)[1]] for k in range(3)]
+
+
+def test_a_leak_is_refused_with_its_cases_and_cause(tmp_path):
+    first, second, other, _ = cases(2, 2)
+    path = tmp_path / "splits.json"
+    path.write_text(json.dumps([{"train": [first.id], "val": [second.id, other.id]}]))
+    assert folds_of([first, second, other], 5, path) == [[second.id, other.id]]
+    with pytest.raises(UserError, match=rf"splits.json.*\n.*{first.id} trains and {second.id} is held out.*ids"):
+        split([first, second, other], fraction=1, splits_file=path)
+    with pytest.raises(UserError, match="copied scan"):
+        require_apart([first], [replace(other, patient=first.patient)], "--val")
+    require_apart([first, second], [other], "--val")

@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 from jaxseg.data.task import IGNORED, Subject
+from jaxseg.errors import UserError
 from jaxseg.models.heads import Head
 from jaxseg.sampling import (
     CASED,
@@ -40,10 +41,10 @@ ERROR = np.where(LABEL == IGNORED, 0, 1 - (PROBABILITIES * ONE_HOT).sum(1))
 LESION = (LABEL > 0) & (LABEL != IGNORED)
 
 
-def pool_of(sampler, devices, probabilities=None, labels=LABEL):
+def pool_of(sampler, devices, probabilities=None, labels=LABEL, classes=4):
     number = np.arange(LABEL.size, dtype=np.float16).reshape(*LABEL.shape, 1) + 1
     subjects = [Subject(str(s), number[s], BRAIN[s], labels[s].astype(np.uint8), ()) for s in range(3)]
-    pool = Pool(subjects, sampler, team(devices), shape=SHAPE, slots=3, head=Head(4), seed=0)
+    pool = Pool(subjects, sampler, team(devices), shape=SHAPE, slots=3, head=Head(classes), seed=0)
 
     def predict(images):
         return np.log(probabilities + 1e-30)[
@@ -118,6 +119,24 @@ def test_draws_fit_their_own_law_and_no_other(name):
     sampler, refreshed, _ = LAWS[name]
     drawn = draws(sampler, probabilities=PROBABILITIES if refreshed else None)
     assert [other for other, (_, _, law) in LAWS.items() if fits(drawn, law)] == [name]
+
+
+@pytest.mark.parametrize(("name", "devices"), [("basass", 1), ("hard negatives", 2)])
+def test_laws_hold_with_more_classes_than_bits(name, devices):
+    (sampler, _, law), places = LAWS[name], np.array([0, 31, 40, 252])
+    probabilities = np.zeros((3, 253, *SHAPE), np.float32)
+    probabilities[:, places] = PROBABILITIES
+    labels = np.where(LABEL == IGNORED, IGNORED, places[LABEL % 4])
+    assert fits(draws(sampler, devices=devices, probabilities=probabilities, labels=labels, classes=253), law)
+
+
+def test_too_many_sets_that_are_no_classes_are_refused():
+    class Many(Uniform):
+        def sets(self, volume):
+            return [voxels & volume.lesion for voxels in volume.by_class]
+
+    with pytest.raises(UserError, match="40 sets of its own"):
+        pool_of(Many(), 1, classes=40)
 
 
 @pytest.mark.parametrize("sampler", [BaseASS(), BaseASSMedian(PATCH)])
