@@ -41,7 +41,9 @@ SIGNED = list(map(signed, HEADS))
 COPIES = {
     "another scale and dtype": lambda raw: np.rint(raw * [30, 50, 700, 9]).astype(np.int16),
     "noise": lambda raw: raw + noise(raw, 0.1) * (raw != 0),
-    "padded with a faint background": lambda raw: (padded := np.pad(raw, [(1, 4)] * 3 + [(0, 0)])) + noise(padded, 1e-4),
+    "padded with a faint background": lambda raw: (
+        (padded := np.pad(raw, [(1, 4)] * 3 + [(0, 0)])) + noise(padded, 1e-4)
+    ),
     "shifted by half a voxel": lambda raw: resampled(raw, lambda x: ndimage.shift(x, 0.5, order=1)),
     "another spacing": lambda raw: resampled(raw, lambda x: ndimage.zoom(x, (1.3, 1, 0.9), order=1)),
     "mirrored": lambda raw: raw[::-1, :, ::-1],
@@ -55,7 +57,9 @@ def test_a_copy_is_found_and_no_other_scan(change):
     assert [Gallery(SIGNED).copies(signed(COPIES[change](raw))) for raw in HEADS[:2]] == [[0], [1]]
 
 
-@pytest.mark.parametrize(("shape", "deviation"), [((40, 36, 32), 30), ((40, 36, 32), 0), ((6, 6, 5), 30), ((30, 30, 1), 30)])
+@pytest.mark.parametrize(
+    ("shape", "deviation"), [((40, 36, 32), 30), ((40, 36, 32), 0), ((6, 6, 5), 30), ((30, 30, 1), 30)]
+)
 def test_one_brain_with_other_noise_or_another_small_lesion_is_another_scan(shape, deviation):
     axes, found = np.ogrid[tuple(map(slice, shape))], []
     brain = sum(((x - (n - 1) / 2) / (n / 2)) ** 2 for x, n in zip(axes, shape, strict=True)) <= 1
@@ -103,4 +107,6 @@ def test_no_real_hippocampi_are_joined_so_nnunets_folds_stand(real_data):
     cases, notes = join(dataset.cases, {subject.id: subject.signature for subject in subjects})
     assert notes == []
     for fold in range(5):
-        assert len(split(cases, fraction=1, fold=fold, splits_file=real_data / "hippocampus/splits_final.json")[1]) == 52
+        assert (
+            len(split(cases, fraction=1, fold=fold, splits_file=real_data / "hippocampus/splits_final.json")[1]) == 52
+        )

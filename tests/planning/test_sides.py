@@ -44,7 +44,9 @@ def near(rng, *offset):
 @pytest.mark.parametrize("cases", [3, 70])
 @pytest.mark.parametrize("axis", range(3))
 def test_classes_in_a_fixed_order(axis, cases):
-    assert axes(lambda rng, _: [(k, near(rng, *np.eye(3)[axis] * at), 5) for k, at in ((1, -7), (2, 7))], cases) == {axis}
+    assert axes(lambda rng, _: [(k, near(rng, *np.eye(3)[axis] * at), 5) for k, at in ((1, -7), (2, 7))], cases) == {
+        axis
+    }
 
 
 @pytest.mark.parametrize("air", [False, True])
