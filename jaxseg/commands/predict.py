@@ -26,9 +26,8 @@ def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
     from jaxseg import config
-    from jaxseg.commands import progress
     from jaxseg.data import codings
-    from jaxseg.devices import runtime
+    from jaxseg.devices import progress, runtime
     from jaxseg.devices.parallel import Team
     from jaxseg.inference.batch import Batch, find_jobs
     from jaxseg.inference.folder import MAPS, Folder

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from jaxseg.commands import progress
 from jaxseg.config import Config
 from jaxseg.data import cache, identity, prepare
 from jaxseg.data.cases import Case, Dataset
 from jaxseg.data.layouts import find_dataset
 from jaxseg.data.task import Subject, Task
 from jaxseg.data.traits import Profile
+from jaxseg.devices import progress
 from jaxseg.errors import require
 from jaxseg.inference.model import Model
 from jaxseg.planning import choices, patients, sides, splits

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxseg.commands import progress
-from jaxseg.devices import parallel, signals
+from jaxseg.devices import parallel, progress, signals
 from jaxseg.errors import UserError, require
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.storage.checkpoints import Checkpoints

@@ -20,6 +20,7 @@ from jaxseg.planning.plan import Asked, Plan
 from jaxseg.planning.planner import Subjects
 from jaxseg.planning.request import Request
 from jaxseg.storage import models, plans
+from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
 from jaxseg.training import validation
 from jaxseg.training.loop import Loop, TooShort
@@ -114,6 +115,9 @@ def _train(
     config, asked, fitted, team = plan.config, plan.asked, plan.fitted, Team.for_batch(plan.config.sampler.batch)
     assert fitted
     train, val = ([subjects[case] for case in plan.split[side]] for side in ("train", "val"))
+    if on_leader(lambda: not Checkpoints(folder.checkpoints).steps() and _has_model(folder, plan)):
+        on_leader(lambda: _score_again(plan, val, team.local, folder))
+        return
     train = [subject for subject in train if config.sampler.usable(subject)]
     with closing(Trainer(config, plan.task, train, team, val=val, seed=asked.seed, origin=origin)) as trainer:
         if trainer.slots[0] < len(train):
@@ -132,11 +136,11 @@ def _train(
         profile=fitted.profile,
         roster=fitted.roster,
     )
-    loop.log("final", dice=on_leader(lambda: _deliver(model, val, team.local, config.form, folder)))
+    on_leader(lambda: models.save(model, folder.model))
+    loop.log("final", dice=on_leader(lambda: _score(model, val, team.local, config.form, folder)))
 
 
-def _deliver(model: Model, val: list[Subject], team: Team, form: str, folder: RunFolder) -> dict[str, float]:
-    models.save(model, folder.model)
+def _score(model: Model, val: list[Subject], team: Team, form: str, folder: RunFolder) -> dict[str, float]:
     results = validation.score(Segmenter([model], team, form=form), val)
     folder.write_confusions({case: found.confusion for case, found in results.items()})
     for name, arrays in validation.examples(results).items():
@@ -144,12 +148,25 @@ def _deliver(model: Model, val: list[Subject], team: Team, form: str, folder: Ru
     return validation.mean_dice(results, model.task)
 
 
-def _is_finished(folder: RunFolder, plan: Plan) -> bool:
-    """Whether the run ended and left its results whole. If not, they are made again from its last checkpoint."""
+def _score_again(plan: Plan, val: list[Subject], team: Team, folder: RunFolder) -> None:
+    """Of a run that has only its model left, which training anew would overwrite."""
+    last = [{"step": 0, "epoch": 0, "seconds": 0.0}, *folder.records()][-1]
+    dice = _score(models.load(folder.path, [plan.config]), val, team, plan.config.form, folder)
+    folder.rewind(last["step"])
+    folder.log({"kind": "final", "dice": dice} | {key: last[key] for key in ("step", "epoch", "seconds")})
+
+
+def _has_model(folder: RunFolder, plan: Plan) -> bool:
     with suppress(UserError):
-        models.load(folder.path, [plan.config])
+        return bool(models.load(folder.path, [plan.config]))
+    return False
+
+
+def _is_finished(folder: RunFolder, plan: Plan) -> bool:
+    """Whether the run ended and left its results whole. If not, they are made again from what is left."""
+    with suppress(UserError):
         folder.confusions()
-        return folder.final_record() is not None
+        return folder.final_record() is not None and _has_model(folder, plan)
     return False
 
 

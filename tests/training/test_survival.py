@@ -102,6 +102,13 @@ def test_truncated_files_are_made_again_from_what_is_left(phantom_folder, light_
     assert records(run)[-1] == records(light_run)[-1]
 
 
+def test_a_model_without_checkpoints_is_not_trained_anew(phantom_folder, light_run, tmp_path, monkeypatch):
+    run = shutil.copytree(light_run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "metrics.jsonl"))
+    monkeypatch.delattr(Trainer, "advance")
+    assert train_here(phantom_folder, run, *LIGHT, steps=9).dice == records(light_run)[-1]["dice"]
+    assert (run / "report.html").exists()
+
+
 def test_the_log_is_appended_to(tmp_path):
     folder, inodes = RunFolder(tmp_path), set()
     with folder.claimed({"format": FORMAT, "asked": {}}):
