@@ -14,6 +14,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int8
@@ -26,7 +27,7 @@ _REACH = 1.1
 _FEWEST_CONTRASTS = 300
 _ALIKE = 0.55
 """The correlation of signs from which two channels are copies. docs/splits.md has what was measured on either side."""
-_GLIMPSE = (..., *np.ix_(*[(1, 3, 5, 6, 8, 10)] * 3))
+_GLIMPSE: Any = (..., *np.ix_(*[(1, 3, 5, 6, 8, 10)] * 3))
 """An eighth of the places, which is enough to rule out nearly every other scan."""
 _MIRRORS = [axes for count in range(4) for axes in itertools.combinations((1, 2, 3), count)]
 _SERIAL = re.compile(r"(case|sub|subj|subject|patient|pat|pt|scan|image|img|id|[a-z])?[-_ ]?\d{1,4}", re.IGNORECASE)
