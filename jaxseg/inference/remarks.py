@@ -10,6 +10,7 @@ from nibabel.affines import apply_affine
 from jaxseg.cleanup import Removed
 from jaxseg.data import identity
 from jaxseg.data.prepare import Scan
+from jaxseg.data.traits import doubts_without_profile
 from jaxseg.errors import UserError
 from jaxseg.inference.model import Model
 
@@ -24,9 +25,15 @@ def vet(scan: Scan, models: Sequence[Model], allow_unfamiliar: bool, option: str
     objection = next(filter(None, (profile.objection(scan.traits) for profile in profiles)), None)
     if objection and not allow_unfamiliar:
         raise UserError(f"case {scan.id} in {scan.frame.header.path.parent}: {objection} ({option} overrules this)")
-    doubts = [doubt for profile in profiles for doubt in profile.doubts(scan.traits)]
+    doubts = [doubt for model in models for doubt in _doubts(scan, model)]
     for remark in dict.fromkeys([objection, *doubts] if objection else doubts):
         _log.warning(f"case {scan.id}: {remark}")
+
+
+def _doubts(scan: Scan, model: Model) -> list[str]:
+    if model.profile:
+        return model.profile.doubts(scan.traits)
+    return doubts_without_profile(scan.traits, model.stages[-1].least_window, model.task.spacing)
 
 
 def trained_on(scan: Scan, patient: str, models: Sequence[Model]) -> bool | None:

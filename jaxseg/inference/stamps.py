@@ -51,7 +51,7 @@ def write(path: Path, array: np.ndarray, like: nifti.Header, coding: Coding | No
 
 def examine(path: Path, is_mask: bool = True) -> File:
     try:
-        header = _header(path, is_mask)
+        header = _header(path)
         coding, note = nifti.recorded_coding(header), nifti.recorded_note(header) or {}
         with path.open("rb") as file:
             if not note and (coding or not is_mask) and file.read(len(_GZIP_OF_0_2)) == _GZIP_OF_0_2:
@@ -68,12 +68,13 @@ def examine(path: Path, is_mask: bool = True) -> File:
 def note_of_map(path: Path) -> dict[str, Any]:
     """Without reading the voxels."""
     with suppress(Exception):
-        return nifti.recorded_note(_header(path, is_mask=False)) or {}
+        return nifti.recorded_note(_header(path)) or {}
     return {}
 
 
-def _header(path: Path, is_mask: bool) -> nifti.Header:
-    return nifti.read_header(path, 1 if is_mask else math.prod(nibabel.Nifti1Image.from_filename(path).shape[3:]))
+def _header(path: Path) -> nifti.Header:
+    volumes = math.prod(nibabel.Nifti1Image.from_filename(path).shape[3:]) if nifti.is_series(path) else 1
+    return nifti.read_header(path, volumes)
 
 
 def _checksum(stream: Any) -> str:

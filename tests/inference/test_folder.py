@@ -16,6 +16,7 @@ from isal import igzip
 
 from jaxseg.cleanup import Removed
 from jaxseg.data import phantoms, prepare, restore
+from jaxseg.data.traits import Traits
 from jaxseg.errors import UserError
 from jaxseg.inference.batch import Batch, find_jobs
 from jaxseg.inference.folder import MAPS, Folder
@@ -283,6 +284,13 @@ def test_a_scan_that_any_member_objects_to_is_refused_unless_allowed(predict, ou
     (error,) = predict([A], network).errors
     assert A in error and "a skull" in error and not contents(out)
     assert predict([A], network, allow_unfamiliar=True).written and "slices are thick" in caplog.text
+
+
+def test_a_model_without_a_profile_remarks_on_a_whole_head(predict, monkeypatch, caplog):
+    load = prepare.load_scan
+    head = Traits(kind="head", extent=(180.0, 230.0, 210.0))
+    monkeypatch.setattr(prepare, "load_scan", lambda *given, **named: replace(load(*given, **named), traits=head))
+    assert predict([A]).written and "whole head" in caplog.text
 
 
 def test_what_was_removed_is_placed_on_the_inputs_grid(predict, out, tmp_path, caplog):
