@@ -37,7 +37,7 @@ _PATIENT = re.compile(
 _VISIT = re.compile(
     r"""(?:^|[-_. ]|(?<=\d))
     (?: (?:tp|time[-_ ]?point|ses|session|visit|week|month)[-_ ]?(?:\d+[a-z]?|[a-z]\b|(?<=-)[a-z0-9]+)
-      | baseline | (?:follow[-_ ]?up|recurrence|retest|rescan)[-_ ]?\d*
+      | baseline | (?:follow[-_ ]?up|recurrence|retest|rescan)(?:[-_ ]?\d|\d\d)?
       | (?:pre|post)[-_ ]?(?:op|operative|surgery|treatment|rt) )
     (?=$|[-_. ])""",
     re.IGNORECASE | re.VERBOSE,
@@ -45,8 +45,8 @@ _VISIT = re.compile(
 """Words that name a time point wherever they stand."""
 _TRAILING_VISIT = re.compile(
     r"""(?<=\d)
-    (?: [-_. ]? (?:t|v|fu|time|scan|study|exam|mri?|wk?|m|mo|d|day|y|yr|year)[-_ ]?\d\d?
-      | [-_. ] (?: bl | fu(?:\d+[a-z]?)? | pre | post | test | (?:mr_)?d(?:ay)?[-_]?\d+ | \d+(?:d|wk?|m|mo|y|yr)
+    (?: [-_. ]? (?:[tvwmdy]|(?:fu|time|scan|study|exam|mri?|wk|mo|day|yr|year)[-_ ]?) \d\d?
+      | [-_. ] (?: bl | fu(?:\d+[a-z]?)? | pre | post | test | (?:mr_d|day[-_]?)\d+ | \d+(?:d|wk?|m|mo|y|yr)
                  | (?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d ) )$""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -127,7 +127,8 @@ def patient_of(case_id: str) -> str:
         return next(filter(None, match.groups()))
     patient = _VISIT.sub("", case_id).strip("-_. ")
     if patient != case_id:
-        return patient_of(patient) if patient else case_id
+        serial = re.search(r"\d{3}", case_id) and not re.search(r"\d", patient)  # as in stroke_session_001
+        return patient_of(patient) if patient and not serial else case_id
     patient = _TRAILING_VISIT.sub("", case_id)
     return case_id if _PLACE.search(patient) else patient
 

@@ -218,8 +218,8 @@ def _painted(coding: Coding, regions: list[set[int]], order: Any, path: Path) ->
     written = (0, *(order[indices[-1]] for indices in inside))
     if written == coding.values:
         return coding
-    meanings = {*zip(written[1:], inside, strict=True), *zip(coding.values[1:], inside, strict=True)}
-    if len(meanings) > len(dict(meanings)) or coding.ignore in written:
+    meanings = set(zip(written[1:], inside, strict=True))
+    if len(meanings) > len(dict(meanings)):
         logging.getLogger("jaxseg").warning(
             f'{path}: painting its regions in their order with "regions_class_order" would give labels of one region '
             'the value of another, so predictions keep the values of "labels"'

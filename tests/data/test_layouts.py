@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -202,3 +203,101 @@ def test_nnunet_cases_that_all_lack_the_first_channel_keep_the_others(tmp_path):
         path.unlink()
     image = prepare.load_scan(find_dataset(tmp_path, labelled=False).cases[0], task, spare=1).image
     assert image.any((0, 1, 2)).sum() == len(task.channels) - 1
+
+
+@pytest.mark.parametrize(
+    ("case", "values", "cause"),
+    [
+        ("Brats18_X_1_1", (0, 1, 1, 1), "only 0 and 1"),
+        ("BraTS-GLI-00001-100", (0, 1, 1, 1), "only 0 and 1"),
+        ("BraTS-MET-00001-000", (0, 1, 2, 4), "enhancing tumour, 3"),
+        ("mine", (0, 1, 2, 2), "enhancing tumour, 4"),
+    ],
+)
+def test_values_that_fit_a_coding_but_are_plainly_not_in_it(tmp_path, case, values, cause):
+    scans.brats(tmp_path, case, values=values)
+    with pytest.raises(UserError, match=f"{cause}.*--labels"):
+        find_truths(tmp_path)
+
+
+def test_oedema_inside_necrosis_is_another_coding(tmp_path):
+    def tumour(*outwards):
+        volume = np.zeros((0, 0, 0), np.uint8)
+        for value in (*outwards, 0):
+            volume = np.pad(volume, 2, constant_values=value)
+        scans.save(tmp_path / "BraTS-GLI-00001-000-seg.nii", volume)
+
+    for outwards in ((1, 3, 2), (1, 2), (3,)):
+        tumour(*outwards)
+        assert find_truths(tmp_path)[1].name == "brats2023"
+    tumour(2, 3, 1)
+    with pytest.raises(UserError, match=r"necrosis surrounds.*--labels"):
+        find_truths(tmp_path)
+
+
+def test_one_cavity_gives_metastases_their_coding(tmp_path):
+    for number, value in enumerate((3, 3, 4)):
+        scans.save(tmp_path / f"BraTS-MET-0000{number}-000-seg.nii", np.full((2, 2, 2), value, np.uint8))
+    coding = find_truths(tmp_path)[1]
+    regions = {name: {coding.values[index] for index in classes} for name, classes in coding.regions}
+    assert regions == {"WT": {1, 2, 3}, "TC": {1, 3}, "ET": {3}, "RC": {4}}
+
+
+def test_a_patient_has_one_name_under_several_years(tmp_path):
+    for case in ("Brats17_TCIA_201_1", "Brats18_TCIA01_201_1"):
+        scans.brats(tmp_path, case)
+    assert len({case.patient for case in find_dataset(tmp_path, labelled=True).cases}) == 1
+
+
+def test_nnunets_list_of_files_and_normalisations(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCANS", str(tmp_path / "elsewhere"))
+    paths = scans.brats(tmp_path / "elsewhere", "a", values=(0, 1, 1, 1))
+    images = [str(paths["t1"]), "../elsewhere/a/a_t2.nii.gz", "$SCANS/a/a_flair.nii.gz", str(paths["t1ce"])]
+    description = {
+        "channel_names": dict(enumerate(["noNorm", "CT", "CT", "T2"])),
+        "labels": {"background": 0, "bleed": 1},
+        "dataset": {"one": {"images": images, "label": str(paths["seg"])}},
+    }
+    (file := tmp_path / "raw/dataset.json").parent.mkdir()
+    file.write_text(json.dumps(description))
+    dataset = find_dataset(file.parent, labelled=True)
+    assert dataset.normalisations == {"nonorm": "none", "ct1": "ct", "ct2": "ct"}
+    got = {name: path.resolve() for name, path in dataset.cases[0].channels.items()}
+    assert got == {"nonorm": paths["t1"], "ct1": paths["t2"], "ct2": paths["flair"], "t2": paths["t1ce"]}
+    images.pop()
+    file.write_text(json.dumps(description))
+    with pytest.raises(UserError, match='one in "dataset" needs'):
+        find_dataset(file, labelled=True)
+
+
+def test_ct_by_its_files_name(tmp_path):
+    for name in ("a_CT", "b_ct"):
+        scans.save(tmp_path / f"{name}.nii", scans.head()[1])
+    assert find_dataset(tmp_path, labelled=False).normalisations == {"ct": "ct"}
+    for name in ("a_t1", "b_t1", "c_t1"):
+        scans.save(tmp_path / f"{name}.nii", scans.head()[1])
+    assert find_dataset(tmp_path, labelled=False).channels == ("t1",)
+
+
+def test_folders_that_link_to_one_another_are_read_once(tmp_path):
+    names = [f"case{number}" for number in range(10)]
+    for name in names:
+        scans.save(tmp_path / name / "flair.nii", scans.head()[1])
+        for other in (*names, ".."):
+            (tmp_path / name / f"a{other}").symlink_to(tmp_path / other)
+        (tmp_path / name / "itself").symlink_to("itself")
+    assert [(case.id, case.faults) for case in find_dataset(tmp_path, labelled=False).cases] == [(n, ()) for n in names]
+
+
+def test_folders_deeper_than_pythons_stack(tmp_path):
+    folders = [tmp_path]
+    for _ in range(1100):
+        folders.append(folders[-1] / "d")
+        folders[-1].mkdir()
+    file = scans.save(folders[-1] / "a_flair.nii", scans.head()[1])
+    try:
+        assert find_dataset(tmp_path, labelled=False).cases[0].files == (file,)
+    finally:
+        file.unlink()
+        for folder in folders[:0:-1]:  # pytest's own removal is recursive
+            folder.rmdir()

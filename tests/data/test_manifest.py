@@ -1,3 +1,6 @@
+import csv
+import random
+
 import pytest
 
 from jaxseg.data.layouts import find_dataset
@@ -64,3 +67,26 @@ def test_mistakes_are_named(manifest, text, cause):
 def test_another_encoding_is_not_guessed(manifest):
     with pytest.raises(UserError, match="CSV UTF-8"):
         manifest(PLAIN, "cp1252")
+
+
+def test_any_table_is_read_back_whatever_its_order_and_quoting(tmp_path):
+    rng = random.Random(0)
+    for _ in range(30):
+        ids = {"".join(rng.choices("ab7é,; '", k=5)).strip() + "x" for _ in range(4)}
+        rows = [{"case": name, "CT": f"{name}/c.nii", "swi": f"{name}/s.nii.gz", "age": "7"} for name in sorted(ids)]
+        with (tmp_path / "cases.csv").open("w", newline="", encoding=rng.choice(["utf-8", "utf-8-sig"])) as file:
+            style = {"delimiter": rng.choice(",;\t"), "quoting": rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])}
+            writer = csv.DictWriter(file, rng.sample(list(rows[0]), 4), **style)
+            writer.writeheader()
+            writer.writerows(rng.sample(rows, len(rows)))
+        dataset = find_dataset(tmp_path / "cases.csv", labelled=False)
+        expected = [(row["case"], {"ct": tmp_path / row["CT"], "swi": tmp_path / row["swi"]}) for row in rows]
+        assert [(case.id, case.channels) for case in dataset.cases] == expected
+        assert dataset.normalisations == {"ct": "ct"}
+
+
+def test_patients_are_one_whatever_their_letter_case_and_spacing(manifest):
+    row = PLAIN.splitlines()[1].removeprefix("007,Zoë")
+    names = ["Zoë Ng 1", "ZOË  NG1", "zoe\u0308_ng\xa01", "Zoë Ng 11"]
+    dataset = manifest("\n".join([PLAIN.splitlines()[0], *(f"{n},{name}{row}" for n, name in enumerate(names))]))
+    assert [case.patient for case in dataset.cases] == [names[0]] * 3 + [names[3]]

@@ -41,9 +41,8 @@ def find_inputs(path: Path, task: Task, coding: str | None = None) -> Dataset:
         raise loose.no_inputs(path, task, "this is no NIfTI file or manifest")
     else:
         dataset = discover(path, labelled=False, wanted=task.channels)
-        if path.is_dir() and not described and (more := loose.in_folder(path, task, dataset.cases)):
-            named = [case for case in dataset.cases if case.channels]
-            dataset = _sorted(replace(dataset, cases=(*named, *more), channels=task.channels))
+        if path.is_dir() and not described:
+            dataset = _sorted(loose.extend(dataset, path, task))
     if not any(name in case.channels for case in dataset.cases for name in task.channels):
         found = f"the scans here are {', '.join(dataset.channels)}" if dataset.channels else "no scan here is named so"
         raise loose.no_inputs(path, task, found)

@@ -3,19 +3,21 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from jaxseg.data import nifti
-from jaxseg.data.cases import CHANNELS, CT_CHANNELS, Case, nifti_stem
+from jaxseg.data.cases import Case, Dataset, in_model_order, nifti_stem
 from jaxseg.data.layouts import folders, nnunet
-from jaxseg.data.layouts.listing import Roles, gather, niftis_in
+from jaxseg.data.layouts.listing import LABEL, gather, niftis_in
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError
 
 _NUMBERED = re.compile(r"(.+)_(\d{4})")
 _MASK = re.compile(r"(.*[_-])?(seg|dseg|gtv|gt|msk|\w*mask|labels?|roi|truth)", re.IGNORECASE)
+_UNSPECIFIC = ("mri", "mr", "image", "scan", "zscore", "nonorm")
+"""Channels whose names do not say which sequence they are."""
 
 
 def no_inputs(path: Path, task: Task, cause: str = "found no scans for it") -> UserError:
@@ -38,62 +40,55 @@ def one_file(path: Path, task: Task) -> Case:
     case_id, role = folders.split_name(stem, task.channels)
     if role == channel:
         return gather(case_id or path.parent.name, [(channel, path)])
-    if role and (channel in (*CHANNELS, *CT_CHANNELS) or _MASK.fullmatch(stem)):
+    if role and (role == LABEL or channel not in _UNSPECIFIC):
         raise no_inputs(path, task, f"this is named as a {role}")
     return gather(stem.removesuffix("_0000"), [(channel, path)])
 
 
-def in_folder(folder: Path, task: Task, named: Sequence[Case]) -> list[Case]:
-    """The cases besides those `named` ones. Other folders may hold anything, so only a case's own is looked into."""
-    taken = {case.id for case in named if case.channels}
-    if folder.name in taken:
-        return []
+def extend(dataset: Dataset, folder: Path, task: Task) -> Dataset:
+    """With the scans that no layout took. Other folders may hold anything, so only a case's own is looked into."""
+    named = [case for case in dataset.cases if case.channels]
+    channel, *further = task.channels
+    if not further and channel in _UNSPECIFIC and len(dataset.channels) == 1:
+        named = [replace(case, channels=dict.fromkeys(task.channels, case.files[0])) for case in named]
     stems = niftis_in(folder) | {
         path: stem
         for path in sorted(folder.glob("*/*_[0-9][0-9][0-9][0-9].nii*"))
         if (stem := nifti_stem(path.name)) and stem[:-5] == path.parent.name
     }
-    used = {path for case in named for path in case.files}
+    used = {path for case in dataset.cases for path in case.files}
     stems = {path: stem for path, stem in stems.items() if path not in used and not _MASK.fullmatch(stem)}
-    cases = _numbered(folder, stems, task, taken)
-    if len(task.channels) == 1:
-        used = {path for case in cases for path in case.files}
-        owners = tuple(f"{name}{mark}" for name in (*taken, *(case.id for case in cases)) for mark in "_-.")
-        for path, stem in stems.items():
-            if path in used or _is_output(path):
-                continue
-            if f"{stem}.".startswith(owners):
-                logging.getLogger("jaxseg").warning(f"{path}: skipped, as it is named as another file of a case")
-            else:
-                cases.append(gather(stem, [(task.channels[0], path)]))
-    return cases
+    found = [] if any(set(task.channels) & set(case.channels) for case in named) else _numbered(folder, stems, task)
+    used = {path for case in found for path in case.files}
+    plain = [path for path in stems if not further and path not in used and not _is_output(path)]
+    if plain and (named or found):
+        logging.getLogger("jaxseg").warning(
+            f"{folder}: skipping {len(plain)} files that are not named as its other scans are, such as {plain[0].name}"
+        )
+    elif plain:
+        found = [gather(stems[path], [(channel, path)]) for path in plain]
+    cases = (*named, *found) if found or channel in _UNSPECIFIC else dataset.cases
+    return replace(dataset, cases=cases, channels=in_model_order(name for case in cases for name in case.channels))
 
 
-def _numbered(folder: Path, stems: dict[Path, str], task: Task, taken: set[str]) -> list[Case]:
+def _numbered(folder: Path, stems: dict[Path, str], task: Task) -> list[Case]:
     groups: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for path, stem in stems.items():
         if match := _NUMBERED.fullmatch(stem):
             groups[match[1]].append((int(match[2]), path))
-    # Ids can end in four digits too: case_0001 to case_0050 are fifty cases.
-    groups = {
-        name: files
-        for name, files in groups.items()
-        if name not in taken and max(files)[0] < max(10, len(task.channels))
-    }
-    described = (folder / "dataset.json").is_file() and groups
-    order = nnunet.channels(folder / "dataset.json")[0] if described else task.numbered
+    # Ids can end in four digits too: case_0001 and case_0002 are two cases, and so are case_0000 to case_0050.
+    groups = {name: files for name, files in groups.items() if max(files)[0] < max(10, len(task.channels))}
+    if not groups:
+        return []
+    order = nnunet.channels(folder / "dataset.json")[0] if (folder / "dataset.json").is_file() else task.numbered
     if len(order or task.channels) == 1:
         order = order or task.channels
         groups = {name: files for name, files in groups.items() if min(files)[0] == 0}
-    if groups and not order and not taken:
+    if not order:
         raise no_inputs(folder, task, "it does not record which of them _0000, _0001 and so on stand for")
-    cases = []
-    for name, files in groups.items() if order else ():
-        if (last := max(files))[0] >= len(order):
-            raise no_inputs(folder, task, f"{last[1].name} is numbered as a further channel")
-        roles: Roles = [(order[number], path) for number, path in files]
-        cases.append(gather(name, roles))
-    return cases
+    if extra := [path for files in groups.values() for number, path in files if number >= len(order)]:
+        raise no_inputs(folder, task, f"{extra[0].name} is numbered as a further channel")
+    return [gather(name, [(order[number], path) for number, path in files]) for name, files in groups.items()]
 
 
 def _is_output(path: Path) -> bool:
