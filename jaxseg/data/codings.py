@@ -170,7 +170,7 @@ def from_dataset_json(path: Path) -> Coding:
         pairs = [(name, key) for key, name in labels.items()] if all(map(str.isdigit, labels)) else labels.items()
         regions: dict[str, set[int]] = {}
         for name, values in pairs:
-            regions.setdefault(str(name), set()).update(int(str(value)) for value in np.atleast_1d(values))
+            regions.setdefault(str(name), set()).update(_integers(values))
         (ignore,) = regions.pop("ignore", {None})
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f'{path}: needs "labels", as in {{"labels": {{"background": 0, "lesion": 1}}}}') from error
@@ -178,6 +178,14 @@ def from_dataset_json(path: Path) -> Coding:
     order = content.get("regions_class_order")
     lesions = [values for values in regions.values() if values != {0}]
     return _painted(coding, lesions, order, path) if order and any(len(values) > 1 for values in lesions) else coding
+
+
+def _integers(values: Any) -> list[int]:
+    """One or several, which scripts also write as 1.0 or "1"."""
+    numbers = [float(value) for value in np.atleast_1d(values)]
+    if not all(number.is_integer() for number in numbers):
+        raise ValueError(values)
+    return [int(number) for number in numbers]
 
 
 def from_regions(regions: dict[str, set[int]], source: Path, ignore: int | None = None) -> Coding:
@@ -211,8 +219,11 @@ def _known(coding: Coding) -> Coding:
 
 def _painted(coding: Coding, regions: list[set[int]], order: Any, path: Path) -> Coding:
     """nnU-Net paints each region in turn with its entry of `order`, so a class gets that of its last region."""
-    sound = isinstance(order, list) and all(isinstance(value, int) and 0 < value <= MAX_VALUE for value in order)
-    if not sound or len(order) != len(regions):
+    try:
+        order = _integers(order)
+    except (TypeError, ValueError):
+        order = []
+    if len(order) != len(regions) or not all(0 < value <= MAX_VALUE for value in order):
         raise UserError(f'{path}: "regions_class_order" needs a label for each of the {len(regions)} regions')
     inside = [tuple(index for index, region in enumerate(regions) if value in region) for value in coding.values[1:]]
     written = (0, *(order[indices[-1]] for indices in inside))

@@ -95,7 +95,7 @@ def test_any_table_of_values_survives_a_file(tmp_path):
         ({"whole": [1, 2, 3], "core": [2, 3], "enhancing": 3}, [1, 2, 3]),
         ({"whole": [1, 2, 3], "core": [2, 3], "enhancing": 3}, [2, 1, 4]),
         ({"kidney": [1, 2, 3], "masses": [2, 3], "tumor": 2}, [1, 3, 2]),
-        ({"stroke": [1, 2, 3], "bleed": [3]}, [2, 3]),
+        ({"stroke": [1.0, 2.0, 3.0], "bleed": [3]}, [2.0, 3.0]),
     ],
 )
 def test_predictions_are_painted_as_nnunet_paints_them(tmp_path, regions, order):
