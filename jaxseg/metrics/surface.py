@@ -64,10 +64,11 @@ def _corner_codes(mask: Mask) -> UInt8[np.ndarray, "x+1 y+1 z+1"]:
 def _distances(first: Mask, second: Mask, spacing: Spacing) -> list[Float[np.ndarray, " point"]]:
     """From each point of one surface to the nearest of the other, in both directions."""
     points = [np.column_stack(np.unravel_index(np.flatnonzero(s), s.shape)) * spacing for s in (first, second)]
-    return [
-        KDTree(targets, leafsize=32, balanced_tree=False).query(sources)[0]
-        for sources, targets in (points, points[::-1])
-    ]
+    distances = [np.zeros(len(own)) for own in points]
+    # A point that lies on both needs no search.
+    for own, apart in enumerate((~second[first], ~first[second])):
+        distances[own][apart] = KDTree(points[1 - own], leafsize=32, balanced_tree=False).query(points[own][apart])[0]
+    return distances
 
 
 def _weighted_percentile(distances: Float[np.ndarray, " point"], areas: Float[np.ndarray, " point"]) -> float:
