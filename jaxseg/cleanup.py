@@ -1,28 +1,41 @@
-"""Removing specks from a segmentation, no more boldly than the training labels allow."""
+"""Removing false specks from a segmentation, no more boldly than the training labels' own lesions allow.
+
+A piece is a 26-connected component of a region. docs/cleanup.md has the method and its figures.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import Bool, Float, Int, UInt8
 from scipy import ndimage
 
 from jaxseg.data import boxes
-from jaxseg.data.task import IGNORED, Subject, Task
+from jaxseg.data.task import Spacing, Subject, Task
 from jaxseg.errors import require
+from jaxseg.metrics.masks import bounding_box, components
 
-HARM = 0.005
-"""The mean Dice that a rule may cost, judged from the training labels."""
-_SAMPLE = 100
-_HALVINGS = 6
+Labels = UInt8[np.ndarray, "x y z"]
+Probabilities = Callable[[Int[np.ndarray, "voxel 3"]], Float[np.ndarray, "voxel class"]]
+"""The network's answer at some voxels. Only those of small pieces are asked for."""
 
+_CUBE = 0.7
+"""The side of the cube that confidence is averaged over, as a share of the side of a cube of the region's limit."""
+_SOLID = 0.6
+"""The mean confidence in such a cube that keeps a piece."""
+_PART = 0.05
+"""The share of its own lesion that keeps a piece of an inner region, such as a small tumour's core."""
 
-def components(found: Bool[np.ndarray, "x y z"]) -> tuple[Int[np.ndarray, "x y z"], Int[np.ndarray, " number"]]:
-    """The number of each voxel's 26-connected component, and each number's size. 0 is the rest, and has size 0."""
-    # SciPy rather than cc3d, so that training needs no more than a GPU image holds.
-    numbers, _ = ndimage.label(found, np.ones((3, 3, 3)))
-    return numbers, np.bincount(numbers[found], minlength=1)
+_UNSURE = 0.75
+"""The confidence with which the network is expected to find a small true lesion."""
+_FOUND = 0.25
+"""The share of a faint enhancing tumour that the network is expected to find."""
+_REACH_MM, _MASS_ML = 10, 0.25
+"""A true piece this close to a larger one, of at least this volume, is a crumb of that lesion."""
+_SLIP_ML = 0.01
+"""A smaller true lesion is a slip of the pen, unless there are more of them than scans."""
+_HALVINGS = 4
 
 
 @dataclass(frozen=True)
@@ -38,78 +51,209 @@ class Removed:
 
 
 @dataclass(frozen=True)
-class Cleanup:
-    component_share: float = 0.1
-    """A lesion smaller than this share of the scan's largest is dropped."""
-    enhancing_ml: float = 0.5
-    """Less enhancing tumour than this in a scan becomes the rest of the core. It needs regions named ET and TC."""
+class Rule:
+    """The thresholds in force. Without any, it removes nothing."""
 
-    def __post_init__(self) -> None:
-        require(0 <= self.component_share <= 1, "cleanup.component_share must be between 0 and 1")
-        require(self.enhancing_ml >= 0, "cleanup.enhancing_ml cannot be negative")
+    piece_ml: tuple[tuple[str, float], ...] = ()
+    """For each region, the volume from which a piece always stays. A smaller one must be solid and confident."""
+    enhancing_ml: float = 0.0
 
     @classmethod
-    def mildest(cls, rules: Sequence["Cleanup"]) -> "Cleanup":
-        return cls(min(rule.component_share for rule in rules), min(rule.enhancing_ml for rule in rules))
+    def mildest(cls, rules: Sequence["Rule"]) -> "Rule":
+        limits = [dict(rule.piece_ml) for rule in rules]
+        least = tuple((region, min(own.get(region, 0.0) for own in limits)) for region in limits[0])
+        return cls(least, min(rule.enhancing_ml for rule in rules))
+
+    @classmethod
+    def from_format_2(cls, component_share: float, enhancing_ml: float, task: Task) -> "Rule":
+        """The training labels are gone, but those thresholds fell from 0.1 and 0.5 where small lesions mattered.
+
+        Enhancing tumour that bore any threshold came in millilitres, as in gliomas and not in metastases.
+        """
+        limits = _halvings(Cleanup().piece_ml)
+        enhancing_ml = enhancing_ml if _enhancing(task) else 0.0
+        most = 10 * component_share if enhancing_ml else limits[-1] * (component_share >= 0.1)
+        limit = next((limit for limit in limits if limit <= most), 0.0)
+        return cls(tuple((region, limit) for region, _ in task.coding.regions), enhancing_ml)
 
     def summary(self) -> str:
-        return str(self)
+        parts = []
+        for limit in sorted({limit for _, limit in self.piece_ml if limit}, reverse=True):
+            regions = [region for region, own in self.piece_ml if own == limit]
+            named = ", ".join(regions) if len(regions) <= 6 else f"{len(regions)} regions"
+            parts.append(f"{limit:g} ml ({named})")
+        pieces = [f"thin or unsure pieces under {', '.join(parts)}"] if parts else []
+        enhancing = [f"a scan's ET under {self.enhancing_ml:g} ml"] if self.enhancing_ml else []
+        return f"removes {'; '.join(pieces + enhancing) or 'nothing, as small lesions matter'}"
 
-    def apply(self, labels: UInt8[np.ndarray, "x y z"], task: Task) -> UInt8[np.ndarray, "x y z"]:
+    def apply(self, labels: Labels, probabilities: Probabilities, task: Task) -> tuple[Labels, tuple[Removed, ...]]:
+        """The cleaned labels, and what was removed, largest first."""
         labels = np.array(labels)
-        lesions = _around_lesions(labels)
-        numbers, sizes = components(lesions > 0)
-        lesions[(sizes < self.component_share * sizes.max())[numbers]] = 0
-        enhancing, core = _enhancing(lesions, task)
-        if _ml(enhancing, task) < self.enhancing_ml:
-            lesions[enhancing] = core
-        return labels
+        outermost_first = sorted(task.coding.regions, key=lambda region: -len(region[1]))
+        removed = [piece for region in outermost_first for piece in self._clean(labels, probabilities, task, *region)]
+        return labels, tuple(sorted(removed, key=lambda piece: -piece.ml))
 
-    @classmethod
-    def from_format_2(cls, component_share: float, enhancing_ml: float, task: Task) -> "Cleanup":
-        return cls(component_share, enhancing_ml)
+    def _clean(
+        self, labels: Labels, probabilities: Probabilities, task: Task, region: str, classes: tuple[int, ...]
+    ) -> Iterator[Removed]:
+        """Relabel the region's false pieces in place."""
+        limit = dict(self.piece_ml).get(region, 0.0)
+        least_total = self.enhancing_ml if classes == _enhancing(task) else 0.0
+        if not (limit or least_total):
+            return
+        outer = _outer(classes, task)
+        pieces = _pieces(labels, classes, task.spacing)
+        small = [piece for piece in pieces if piece.ml < max(limit, least_total)]
+        if not small:
+            return
+        confidences = _confidences(small, classes, probabilities)
+        parts = _parts_of_lesions(small, labels, outer[-1]) if outer else set()
+        false = {piece for piece in small if piece not in parts and not piece.stays(limit, confidences[piece])}
+        if len(false) == len(pieces):
+            false.remove(max(small, key=lambda piece: piece.ml * confidences[piece].mean() ** 2))
+        faint = sum(piece.ml for piece in pieces if piece not in false) < least_total
+        if faint:
+            false = set(small) - parts
 
-    def fit(self, subjects: Sequence[Subject], task: Task) -> "Cleanup":
-        """Each threshold halved until it does the subjects' true lesions no `HARM`.
-
-        So they fall where small lesions matter, as in white-matter disease.
-        """
-        sizes, volumes = [], []
-        for subject in subjects[:: math.ceil(len(subjects) / _SAMPLE)]:
-            lesions = _around_lesions(np.where(subject.label == IGNORED, 0, subject.label))
-            if lesions.any():
-                sizes.append(components(lesions > 0)[1])
-                volumes.append(_ml(_enhancing(lesions, task)[0], task))
-
-        def dice_lost(share: float) -> list[float]:
-            dropped = (own[own < share * own.max()].sum() / own.sum() for own in sizes)
-            return [part / (2 - part) for part in dropped]
-
-        def enhancing_lost(ml: float) -> list[float]:
-            # A real one may be detected only in part, just under the threshold. A scan without any gains half the time.
-            return [(min(2 * ml / (ml + own), 1) if own else -0.5) / len(task.coding.regions) for own in volumes]
-
-        return Cleanup(_harmless(self.component_share, dice_lost), _harmless(self.enhancing_ml, enhancing_lost))
-
-
-Rule = Cleanup
+        # A piece joins its neighbours without leaving an outer region, whose own pieces have been judged.
+        others = sorted(set(range(len(task.coding.classes))).intersection(*outer) - set(classes))
+        for piece in filter(false.__contains__, small):
+            votes = np.bincount(labels[piece.box][piece.shell()], minlength=len(task.coding.classes))[others]
+            if votes.any() or (faint and others):
+                labels[piece.box][piece.mask] = others[votes.argmax()]
+                yield Removed(region, piece.ml, float(confidences[piece].mean()), tuple(piece.voxels.mean(0).tolist()))
 
 
-def _harmless(threshold: float, harms: Callable[[float], list[float]]) -> float:
-    candidates = (threshold / 2**halvings for halvings in range(_HALVINGS + 1))
-    return next((candidate for candidate in candidates if np.mean(harms(candidate) or [0]) <= HARM), 0.0)
+@dataclass(frozen=True, kw_only=True)
+class Cleanup:
+    """Upper limits, which `fit` halves until the training labels can bear them."""
+
+    piece_ml: float = 1.0
+    """A piece of a region this large always stays. A smaller one must be solid and confident."""
+    enhancing_ml: float = 0.5
+    """Less enhancing tumour than this in a scan becomes the rest of the core. It needs regions named ET and TC."""
+    lesions_lost: float = 0.05
+    """The share of each region's true lesions that either may put at risk."""
+
+    def __post_init__(self) -> None:
+        require(0 <= self.piece_ml < math.inf, "cleanup.piece_ml must be a volume of 0 or more")
+        require(0 <= self.enhancing_ml < math.inf, "cleanup.enhancing_ml must be a volume of 0 or more")
+        require(0 <= self.lesions_lost <= 1, "cleanup.lesions_lost must be between 0 and 1")
+
+    def fit(self, subjects: Sequence[Subject], task: Task) -> Rule:
+        regions = task.coding.regions
+        sample = min(100, max(10, 600 // len(regions)))
+        labels = [subject.label for subject in subjects[:: math.ceil(len(subjects) / sample)]]
+        labels = [np.array(label[bounding_box(label > 0)]) for label in labels]
+        limits = tuple((region, self._fit_pieces(labels, classes, task)) for region, classes in regions)
+        counts = [int(_within(label, _enhancing(task)).sum()) for label in labels]
+        found = [_FOUND * _ml(count, task.spacing) for count in counts if count]
+        return Rule(limits, self._bearable(self.enhancing_ml, lambda limit: [ml < limit for ml in found]))
+
+    def _fit_pieces(self, labels: Sequence[Labels], classes: tuple[int, ...], task: Task) -> float:
+        lesions = [lesion for label in labels for lesion in _true_lesions(label, classes, task)]
+        deliberate = [lesion for lesion in lesions if lesion.ml >= _SLIP_ML]
+        if len(lesions) - len(deliberate) < len(labels):
+            lesions = deliberate
+        return self._bearable(self.piece_ml, lambda limit: [not lesion.stays(limit, _UNSURE) for lesion in lesions])
+
+    def _bearable(self, most: float, lost: Callable[[float], list[bool]]) -> float:
+        """The boldest limit that loses few enough lesions; none if there is no lesion to judge by."""
+        bearable = (limit for limit in _halvings(most) if (each := lost(limit)) and np.mean(each) <= self.lesions_lost)
+        return next(bearable, 0.0)
 
 
-def _around_lesions(labels: np.ndarray) -> np.ndarray:
-    return labels[boxes.bounding(labels > 0) or boxes.whole((1, 1, 1))]
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    box: boxes.Box
+    """With a voxel to spare on each side."""
+    mask: Bool[np.ndarray, "x y z"]
+    size: int
+    spacing: Spacing
+
+    @property
+    def ml(self) -> float:
+        return _ml(self.size, self.spacing)
+
+    @property
+    def voxels(self) -> Int[np.ndarray, "voxel 3"]:
+        return np.argwhere(self.mask) + np.array([side.start for side in self.box])
+
+    def number_in(self, numbers: Int[np.ndarray, "x y z"]) -> int:
+        """Of the component that holds it."""
+        return numbers[self.box][self.mask][0]
+
+    def shell(self) -> Bool[np.ndarray, "x y z"]:
+        return ndimage.maximum_filter(self.mask, 3) & ~self.mask
+
+    def stays(self, limit: float, confidence: Float[np.ndarray, " voxel"] | float) -> bool:
+        """Whether it reaches `limit`, or fills some small cube with confidence. False pieces are thin or unsure."""
+        if self.ml >= limit:
+            return True
+        cube = [max(1, round(_CUBE * math.cbrt(1000 * limit) / step)) for step in self.spacing]
+        if self.size < _SOLID * math.prod(cube):
+            return False
+        field = np.zeros(self.mask.shape)
+        field[self.mask] = confidence
+        return bool(ndimage.uniform_filter(field, cube, mode="constant").max() >= _SOLID)
 
 
-def _enhancing(labels: np.ndarray, task: Task) -> tuple[np.ndarray, int]:
-    """Where the enhancing tumour is, and the class that it would otherwise be."""
+def _pieces(labels: Labels, classes: tuple[int, ...], spacing: Spacing) -> list[_Piece]:
+    numbers, sizes = components(_within(labels, classes))
+    pieces = []
+    for number, tight in enumerate(ndimage.find_objects(numbers) if sizes.any() else (), 1):
+        box = _widened(tight, (1, 1, 1))
+        pieces.append(_Piece(box, numbers[box] == number, int(sizes[number]), spacing))
+    return pieces
+
+
+def _true_lesions(labels: Labels, classes: tuple[int, ...], task: Task) -> list[_Piece]:
+    """The largest piece of each lesion."""
+    pieces, outer = sorted(_pieces(labels, classes, task.spacing), key=lambda piece: piece.size), _outer(classes, task)
+    if len(outer) > 1:  # the patches of one core, whereas the cores in one oedema or organ are lesions each
+        cores, _ = components(_within(labels, outer[0]))
+        pieces = list({piece.number_in(cores): piece for piece in pieces}.values())
+    masses = np.zeros(labels.shape, np.int32)
+    for piece in pieces:
+        masses[piece.box][piece.mask] = piece.size * (piece.ml >= _MASS_ML)
+    reach = [max(0, round(_REACH_MM / step) - 1) for step in task.spacing]
+    return [piece for piece in pieces if masses[_widened(piece.box, reach)].max() <= piece.size]
+
+
+def _confidences(
+    pieces: Sequence[_Piece], classes: tuple[int, ...], probabilities: Probabilities
+) -> dict[_Piece, np.ndarray]:
+    values = probabilities(np.concatenate([piece.voxels for piece in pieces]))[:, classes].sum(1)
+    return dict(zip(pieces, np.split(values, np.cumsum([piece.size for piece in pieces[:-1]], dtype=int)), strict=True))
+
+
+def _parts_of_lesions(pieces: Sequence[_Piece], labels: Labels, lesion: tuple[int, ...]) -> set[_Piece]:
+    numbers, sizes = components(_within(labels, lesion))
+    return {piece for piece in pieces if piece.size >= _PART * sizes[piece.number_in(numbers)]}
+
+
+def _outer(classes: tuple[int, ...], task: Task) -> list[tuple[int, ...]]:
+    """The regions that enclose one, from the inside out."""
+    return sorted({own for _, own in task.coding.regions if set(classes) < set(own)}, key=len)
+
+
+def _enhancing(task: Task) -> tuple[int, ...]:
+    """The classes of enhancing tumour, if there is a core for it to join."""
     regions = dict(task.coding.regions)
-    others = [k for k in regions.get("TC", ()) if k not in regions.get("ET", ())]
-    return np.isin(labels, regions.get("ET", ()) if others else ()), min(others, default=0)
+    return regions.get("ET", ()) if set(regions.get("ET", ())) < set(regions.get("TC", ())) else ()
 
 
-def _ml(voxels: np.ndarray, task: Task) -> float:
-    return np.count_nonzero(voxels) * math.prod(task.spacing) / 1000
+def _within(labels: Labels, classes: tuple[int, ...]) -> Bool[np.ndarray, "x y z"]:
+    return np.isin(labels, np.array(classes, np.uint8), kind="sort")  # the default's table is several times slower
+
+
+def _widened(box: boxes.Box, margins: Sequence[int]) -> boxes.Box:
+    return tuple(slice(max(side.start - by, 0), side.stop + by) for side, by in zip(box, margins, strict=True))
+
+
+def _halvings(most: float) -> list[float]:
+    return [most / 2**count for count in range(_HALVINGS + 1)]
+
+
+def _ml(voxels: int, spacing: Spacing) -> float:
+    return voxels * math.prod(spacing) / 1000

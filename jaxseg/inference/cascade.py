@@ -3,8 +3,7 @@
 import numpy as np
 from jaxtyping import Bool
 
-from jaxseg.cleanup import components
-from jaxseg.metrics.masks import bounding_box
+from jaxseg.metrics.masks import bounding_box, components
 
 
 def lesion_box(found: Bool[np.ndarray, "x y z"], min_voxels: int, margin: int) -> Bool[np.ndarray, "x y z"]:

@@ -1,27 +1,31 @@
 """Segmenting a stream of scans with one model or an ensemble, a scan on each device at a time."""
 
+import logging
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from jaxseg.cleanup import Cleanup, Removed
-from jaxseg.data.task import Shape
+from jaxseg.cleanup import Removed, Rule
+from jaxseg.data.task import Shape, Task
 from jaxseg.devices.parallel import Team
-from jaxseg.errors import require
+from jaxseg.devices.runtime import memory_advice
+from jaxseg.errors import UserError, require
 from jaxseg.inference import volume, window
+from jaxseg.inference.answers import Answer
 from jaxseg.inference.cascade import lesion_box
 from jaxseg.inference.model import Model, Stage
-from jaxseg.models.heads import Head
-from jaxseg.ops import likeliest, softmax
 
 _SPACING_TOLERANCE = 0.05
+_WAITING = 3
+"""Scans held for each device, in the hope of more that share their window."""
+_log = logging.getLogger("jaxseg")
 
 
 class Prepared(Protocol):
@@ -29,6 +33,7 @@ class Prepared(Protocol):
     def image(self) -> np.ndarray: ...
     @property
     def brain(self) -> np.ndarray: ...
+    def seen_by(self, task: Task) -> "Prepared": ...
 
 
 S = TypeVar("S", bound=Prepared)
@@ -42,22 +47,12 @@ class Segmentation:
     """What the clean-up took away."""
 
 
-@partial(jax.jit, static_argnums=0)
-def _class_logits(head: Head, logits: Float[Array, "scan output x y z"]) -> Float[Array, "scan class x y z"]:
-    return jax.vmap(head.class_logits)(logits)
-
-
-@jax.jit
-@jax.vmap
-def _probabilities(logits: Float[Array, "class x y z"], mask: Array) -> Array:
-    """Exactly background outside the mask."""
-    return jnp.where(mask, softmax(logits), jnp.arange(len(logits))[:, None, None, None] == 0)
-
-
-@jax.jit
-@jax.vmap
-def labels_of(scores: Float[Array, "class x y z"], mask: Array) -> UInt8[Array, "x y z"]:
-    return jnp.where(mask, likeliest(scores), 0)
+@dataclass
+class _Job(Generic[S]):
+    scan: S
+    window: Shape
+    outcome: Segmentation | str | None = None
+    """The result, or why there is none."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +60,13 @@ class Segmenter:
     models: Sequence[Model]
     team: Team
     mirror: bool = False
-    """Average with the prediction for the scan mirrored left to right."""
+    """Average with the prediction for the scan mirrored left to right, for each model that has no sides."""
     keep_probabilities: bool = False
     form: str = "auto"
     raw: bool = False
     """Leave out the models' clean-up."""
+    _uploaded: dict[tuple[int, Team], tuple[Stage, Any]] = field(default_factory=dict, repr=False, compare=False)
+    """Each stage's weights on the devices. A field, so that copies with other options share them."""
 
     def __post_init__(self) -> None:
         first = self.models[0].task
@@ -95,78 +92,95 @@ class Segmenter:
     def segment(
         self, scans: Iterable[S], on_failure: Callable[[S, str], None] | None = None
     ) -> Iterator[tuple[S, Segmentation]]:
-        """Results in order. A scan's result does not depend on the others."""
-        group: list[S] = []
+        """Results in order. A scan's result does not depend on the others.
+
+        With `on_failure`, a scan that runs out of memory even alone is reported to it, and skipped.
+        """
+        if self.mirror and (sided := sum(model.sided for model in self.models)):
+            which = "the model" if len(self.models) == 1 else f"{sided} of the {len(self.models)} models"
+            _log.warning(f"mirroring is left out for {which}, whose labels tell left from right")
+        jobs: deque[_Job[S]] = deque()
+
+        def alike(job: _Job[S]) -> list[_Job[S]]:
+            return [other for other in jobs if other.outcome is None and other.window == job.window]
+
+        def deliver(keep: int) -> Iterator[tuple[S, Segmentation]]:
+            while jobs and (jobs[0].outcome is not None or len(jobs) > keep):
+                if jobs[0].outcome is None:
+                    self._run(alike(jobs[0]), self._team(jobs[0].window), bool(on_failure))
+                job = jobs.popleft()
+                if isinstance(job.outcome, Segmentation):
+                    yield job.scan, job.outcome
+                elif on_failure:
+                    on_failure(job.scan, str(job.outcome))
+
         for scan in scans:
-            if group and self._window(scan) != self._window(group[0]):
-                yield from self._segment_group(group)
-                group = []
-            group.append(scan)
-            if len(group) == len(self._team(self._window(scan))):
-                yield from self._segment_group(group)
-                group = []
-        if group:
-            yield from self._segment_group(group)
+            jobs.append(_Job(scan, self._window(scan)))
+            team = self._team(jobs[-1].window)
+            if len(alike(jobs[-1])) == len(team):
+                self._run(alike(jobs[-1]), team, bool(on_failure))
+            # A scan that needs the memory to itself is not held either.
+            yield from deliver(_WAITING * len(team) if len(team) > 1 else 0)
+        yield from deliver(0)
 
     def _window(self, scan: Prepared) -> Shape:
         stages = self._stages
         multiple = math.lcm(*(stage.network.multiple for stage in stages))
-        x, y, z = (
-            -(-max(sides) // multiple) * multiple
-            for sides in zip(*(s.least_window or (1, 1, 1) for s in stages), strict=True)
-        )
-        return window.fit([scan.brain.shape], multiple, (x, y, z))
+        floors = [stage.least_window or (stage.sliding.patch if stage.sliding else (1, 1, 1)) for stage in stages]
+        x, y, z = (-(-max(sides) // multiple) * multiple for sides in zip(*floors, strict=True))
+        if any(stage.least_window for stage in stages):
+            return window.fit([scan.brain.shape], multiple, (x, y, z))
+        return window.standard(scan.brain.shape, self.models[0].task.spacing, multiple, (x, y, z))
 
     def _team(self, shape: Shape) -> Team:
         """CPU devices share one memory, which a scan large enough for tiles needs to itself."""
         huge = math.prod(shape) > 2 * max(stage.network.max_voxels for stage in self._stages)
         return Team(self.team.devices[:1]) if huge and self.team.platform == "cpu" else self.team
 
-    def _segment_group(self, scans: list[S]) -> Iterator[tuple[S, Segmentation]]:
-        shape = self._window(scans[0])
-        team = self._team(shape)
-        empty = [None] * (len(team) - len(scans))
-        images = window.stack([*(scan.image for scan in scans), *empty], shape, scans[0].image)
-        brains = window.stack([*(scan.brain for scan in scans), *empty], shape, scans[0].brain)
-        scores, mask = self._scores(
-            [model.stages for model in self.models], team, images, brains, self.keep_probabilities
-        )
-        labels = np.asarray(labels_of(scores, mask))
+    def _run(self, jobs: Sequence[_Job[S]], team: Team, forgiving: bool) -> None:
+        """Give an outcome to each of `jobs`, which share a window."""
+        size = "×".join(map(str, jobs[0].scan.brain.shape))
+        try:
+            with memory_advice(f"its {size} voxels need a device with more") if forgiving else nullcontext():
+                outcomes: Sequence[Segmentation | str] = self._segment([job.scan for job in jobs], jobs[0].window, team)
+        except UserError as error:
+            if not forgiving:
+                raise
+            outcomes = [str(error)] * len(jobs)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            job.outcome = outcome
+            if isinstance(outcome, str) and len(team) > 1:
+                self._run([job], Team(team.devices[:1]), forgiving)
+
+    def _segment(self, scans: Sequence[Prepared], shape: Shape, team: Team) -> list[Segmentation]:
+        answer = Answer.mean((self._ask(model, scans, shape, team) for model in self.models), len(self.models))
+        labels, rule = answer.labels(), self._rule()
+        maps = np.asarray(answer.probabilities()) if self.keep_probabilities else None
+        results = []
         for index, scan in enumerate(scans):
             box = window.box(scan.brain.shape, shape)
-            kept = np.moveaxis(np.asarray(scores)[index], 0, -1)[box] if self.keep_probabilities else None
-            yield scan, Segmentation(self._clean(labels[index][box]), kept)
+            found, removed = rule.apply(labels[index][box], partial(answer.at, index, box), self.models[0].task)
+            results.append(Segmentation(found, None if maps is None else np.moveaxis(maps[index], 0, -1)[box], removed))
+        return results
 
-    def _clean(self, labels: np.ndarray) -> np.ndarray:
-        rules = [model.cleanup for model in self.models if model.cleanup and not self.raw]
-        return Cleanup.mildest(rules).apply(labels, self.models[0].task) if rules else labels
+    def _rule(self) -> Rule:
+        return Rule() if self.raw else Rule.mildest([model.cleanup or Rule() for model in self.models])
 
-    def _logits(self, model: Stage, team: Team, images: np.ndarray) -> Array:
-        head = model.head
-        logits = volume.mapped(model.network, head.width, self.form, model.precision, team, model.sliding)(
-            model.variables, images
-        )
-        return _class_logits(head, logits) if head.regions else logits
+    def _ask(self, model: Model, scans: Sequence[Prepared], shape: Shape, team: Team) -> Answer:
+        seen, idle = [scan.seen_by(model.task) for scan in scans], len(team) - len(scans)
+        images = window.stack([scan.image for scan in seen] + [None] * idle, shape, seen[0].image)
+        brains = mask = window.stack([scan.brain for scan in seen] + [None] * idle, shape, seen[0].brain)
+        sizes = [scan.brain.shape for scan in seen] + [(1, 1, 1)] * idle
+        for stage in model.stages:
+            answer = Answer(self._logits(stage, team, images, sizes), mask, stage.head, team)
+            if self.mirror and not model.sided:
+                answer = answer.with_mirrored(self._logits(stage, team, images[:, ::-1], sizes))
+            if crop := stage.crop:
+                mask = brains & np.stack([lesion_box(one > 0, crop.min_voxels, crop.margin) for one in answer.labels()])
+        return answer
 
-    def _scores(
-        self,
-        models: Sequence[Sequence[Stage]],
-        team: Team,
-        images: np.ndarray,
-        brains: np.ndarray,
-        normalised: bool = False,
-    ) -> tuple[Array, np.ndarray]:
-        """Mean probabilities and where they count; or a lone model's logits, which rank the classes alike."""
-        total: Any = None
-        for *earlier, model in models:
-            logits, mask = self._logits(model, team, images), brains
-            if earlier and (locator := earlier[-1].crop):
-                found = np.asarray(labels_of(*self._scores([earlier], team, images, brains))) > 0
-                mask = brains & np.stack([lesion_box(one, locator.min_voxels, locator.margin) for one in found])
-            if len(models) == 1 and not (normalised or self.mirror):
-                return logits, mask
-            share = _probabilities(logits, mask)
-            if self.mirror:
-                share = (share + _probabilities(jnp.flip(self._logits(model, team, images[:, ::-1]), 2), mask)) / 2
-            total = share if total is None else total + share
-        return total / len(models), brains
+    def _logits(self, stage: Stage, team: Team, images: np.ndarray, sizes: Sequence[Sequence[int]]) -> Array:
+        if (id(stage), team) not in self._uploaded:
+            self._uploaded[id(stage), team] = stage, team.replicate(stage.variables)  # holding the stage keeps its id
+        forward = volume.mapped(stage.network, stage.head.width, self.form, stage.precision, team, stage.sliding)
+        return forward(self._uploaded[id(stage), team][1], images, None if stage.least_window else sizes)

@@ -1,13 +1,17 @@
 """Centring brains in a window of one of a few sizes, so that little is compiled."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxseg.data.task import Shape
+from jaxseg.data.task import Shape, Spacing
 
 _GRAIN = 32
+_SMALL = ((32, 32, 32), (64, 64, 64), (96, 96, 96))
+_LARGE = ((128, 128, 128), (160, 192, 160), (192, 224, 192))
+"""These double without end. The last two hold an adult's brain and the MNI template at 1 mm."""
 
 
 def fit(shapes: Iterable[Sequence[int]], multiple: int, least: Shape = (1, 1, 1)) -> Shape:
@@ -17,6 +21,21 @@ def fit(shapes: Iterable[Sequence[int]], multiple: int, least: Shape = (1, 1, 1)
     x, y, z = (
         side if need <= side > 1 else -(-need // grain) * grain for need, side in zip(needed, least, strict=True)
     )
+    return x, y, z
+
+
+def standard(shape: Sequence[int], spacing: Spacing, multiple: int, least: Shape = (1, 1, 1)) -> Shape:
+    """The first of a series of nested windows that holds `shape` and `least`.
+
+    Rounding each side on its own would give a window, and a compilation, for every combination of sides.
+    """
+    needed = np.maximum(shape[:3], least)
+    thickness = np.round(np.divide(spacing, min(spacing)))
+    series = itertools.chain(_SMALL, (np.multiply(sides, 2**k) for k in itertools.count() for sides in _LARGE))
+    sides = next(sides for sides in (np.ceil(sides / thickness) for sides in series) if (sides >= needed).all())
+    slab = np.maximum(sides / 4, _GRAIN)
+    sides = np.where(needed <= slab, np.minimum(sides, slab), sides)
+    x, y, z = (math.ceil(side / multiple) * multiple for side in sides)
     return x, y, z
 
 
