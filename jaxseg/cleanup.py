@@ -23,7 +23,11 @@ Probabilities = Callable[[Int[np.ndarray, "voxel 3"]], Float[np.ndarray, "voxel 
 _CUBE = 0.7
 """The side of the cube that confidence is averaged over, as a share of the side of a cube of the region's limit."""
 _SOLID = 0.6
-"""The mean confidence in such a cube that keeps a piece."""
+"""The mean confidence in such a cube that keeps any piece."""
+_SURE, _FULL = 0.8, 0.9
+"""A piece that reaches the limit also stays with this mean confidence, or if it fills this share of a cube."""
+_ALWAYS = 4
+"""A piece of this many times the limit stays, whatever it is like."""
 _PART = 0.05
 """The share of its own lesion that keeps a piece of an inner region, such as a small tumour's core."""
 
@@ -55,7 +59,7 @@ class Rule:
     """The thresholds in force. Without any, it removes nothing."""
 
     piece_ml: tuple[tuple[str, float], ...] = ()
-    """For each region, the volume from which a piece always stays. A smaller one must be solid and confident."""
+    """For each region, the volume under which a piece must be both solid and confident to stay."""
     enhancing_ml: float = 0.0
 
     @classmethod
@@ -82,7 +86,7 @@ class Rule:
             regions = [region for region, own in self.piece_ml if own == limit]
             named = ", ".join(regions) if len(regions) <= 6 else f"{len(regions)} regions"
             parts.append(f"{limit:g} ml ({named})")
-        pieces = [f"thin or unsure pieces under {', '.join(parts)}"] if parts else []
+        pieces = [f"thin and unsure pieces, at a limit of {', '.join(parts)}"] if parts else []
         enhancing = [f"a scan's ET under {self.enhancing_ml:g} ml"] if self.enhancing_ml else []
         return f"removes {'; '.join(pieces + enhancing) or 'nothing, as small lesions matter'}"
 
@@ -103,7 +107,7 @@ class Rule:
             return
         outer = _outer(classes, task)
         pieces = _pieces(labels, classes, task.spacing)
-        small = [piece for piece in pieces if piece.ml < max(limit, least_total)]
+        small = [piece for piece in pieces if piece.ml < max(_ALWAYS * limit, least_total)]
         if not small:
             return
         confidences = _confidences(small, classes, probabilities)
@@ -129,7 +133,7 @@ class Cleanup:
     """Upper limits, which `fit` halves until the training labels can bear them."""
 
     piece_ml: float = 1.0
-    """A piece of a region this large always stays. A smaller one must be solid and confident."""
+    """A region's piece under this must be both solid and confident to stay, and either up to four times this."""
     enhancing_ml: float = 0.5
     """Less enhancing tumour than this in a scan becomes the rest of the core. It needs regions named ET and TC."""
     lesions_lost: float = 0.05
@@ -187,15 +191,21 @@ class _Piece:
         return ndimage.maximum_filter(self.mask, 3) & ~self.mask
 
     def stays(self, limit: float, confidence: Float[np.ndarray, " voxel"] | float) -> bool:
-        """Whether it reaches `limit`, or fills some small cube with confidence. False pieces are thin or unsure."""
-        if self.ml >= limit:
+        """False pieces are small, thin and unsure. The larger a piece, the less it must show that it is not."""
+        if self.ml >= _ALWAYS * limit:
             return True
         cube = [max(1, round(_CUBE * math.cbrt(1000 * limit) / step)) for step in self.spacing]
-        if self.size < _SOLID * math.prod(cube):
+        if self.ml >= limit and (np.mean(confidence) >= _SURE or self._fills(cube, 1.0, _FULL)):
+            return True
+        return self._fills(cube, confidence, _SOLID)
+
+    def _fills(self, cube: Sequence[int], values: Float[np.ndarray, " voxel"] | float, least: float) -> bool:
+        """Whether `values`, with 0 around the piece, average at least this much in some cube."""
+        if self.size < least * math.prod(cube):
             return False
         field = np.zeros(self.mask.shape)
-        field[self.mask] = confidence
-        return bool(ndimage.uniform_filter(field, cube, mode="constant").max() >= _SOLID)
+        field[self.mask] = values
+        return bool(ndimage.uniform_filter(field, cube, mode="constant").max() >= least)
 
 
 def _pieces(labels: Labels, classes: tuple[int, ...], spacing: Spacing) -> list[_Piece]:

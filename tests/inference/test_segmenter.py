@@ -1,40 +1,60 @@
-import json
-import shutil
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
-from jaxseg.config import Config
+from jaxseg.cleanup import Rule
 from jaxseg.data import phantoms
-from jaxseg.data.merged import lesion_task
+from jaxseg.data.codings import CODINGS
+from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError
+from jaxseg.inference import volume
 from jaxseg.inference.cascade import lesion_box
+from jaxseg.inference.model import Crop, Model, Stage
 from jaxseg.inference.segmenter import Segmenter
-from jaxseg.models import VNet
-from jaxseg.storage import models
-from tests.support import SHAPE, assert_same, team
+from jaxseg.models import Mode, VNet
+from tests.support import SHAPE, team
 
-SCAN = phantoms.subject(9, SHAPE)
+SCAN, LONG = phantoms.subject(9, SHAPE), phantoms.subject(2, (40, 20, 20))
+RULE = Rule((("WT", 0.1), ("TC", 0.1), ("ET", 0.1)))
 
 
 @pytest.fixture(scope="module")
-def model(tiny_run):
-    return models.load(tiny_run)
+def model():
+    network = VNet((4, 8))
+    variables = jax.jit(lambda: network.init(jax.random.key(0), SCAN.image[None, :8, :8, :8], 4, Mode()))()
+    return Model(phantoms.TASK, (Stage(network, jax.device_get(variables), phantoms.TASK.coding, "float32"),))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The shape of the images in each call of a network."""
+    calls, mapped = [], volume.mapped
+
+    def spy(*arguments):
+        def forward(variables, images, sizes):
+            calls.append(images.shape[:4])
+            return mapped(*arguments)(variables, images, sizes)
+
+        return forward
+
+    monkeypatch.setattr(volume, "mapped", spy)
+    return calls
 
 
 def segment(members, scans=(SCAN,), devices=1, **options):
     return [found for _, found in Segmenter(members, team(devices), keep_probabilities=True, **options).segment(scans)]
 
 
+def staged(model, **changes):
+    return replace(model, stages=(replace(model.stages[0], **changes),))
+
+
 def with_classifier(model, change):
-    params = model.variables["params"]
-    return replace(
-        model,
-        variables=model.variables | {"params": params | {"classifier": jax.tree.map(change, params["classifier"])}},
-    )
+    variables = model.stages[0].variables
+    classifier = jax.tree.map(change, variables["params"]["classifier"])
+    return staged(model, variables=variables | {"params": variables["params"] | {"classifier": classifier}})
 
 
 def test_outside_the_brain_is_exactly_background(model):
@@ -44,7 +64,7 @@ def test_outside_the_brain_is_exactly_background(model):
 
 
 def test_results_keep_their_order_and_do_not_depend_on_their_neighbours(model):
-    scans = [SCAN, phantoms.subject(1, (20, 20, 9)), phantoms.subject(2, (40, 20, 20)), phantoms.subject(3, SHAPE)]
+    scans = [SCAN, phantoms.subject(1, (20, 20, 9)), LONG, phantoms.subject(3, SHAPE)]
     for scan, found in zip(scans, segment([model], scans, devices=3), strict=True):
         assert found.labels.shape == scan.brain.shape
         np.testing.assert_allclose(found.probabilities, segment([model], [scan])[0].probabilities, atol=1e-6)
@@ -59,7 +79,7 @@ def test_an_ensemble_is_the_mean(model):
 
 def test_an_ensemble_of_different_tasks_is_refused(model):
     with pytest.raises(UserError, match="channels and classes"):
-        segment([model, replace(model, task=lesion_task(model.task))])
+        segment([model, replace(model, task=replace(model.task, coding=CODINGS["binary"]))])
 
 
 def test_mirroring_averages_both_hands(model):
@@ -68,42 +88,97 @@ def test_mirroring_averages_both_hands(model):
     np.testing.assert_allclose(segment([model], mirror=True)[0].probabilities, expected, atol=1e-6)
 
 
-def test_a_cascade_answers_only_inside_the_box_and_survives_storage(model, tmp_path):
-    second = with_classifier(model, np.negative)
-    models.save(replace(second, locator=models.BoxFinder(model, 3000, 0)), tmp_path)
-    (first,), (alone,), (cascade,) = segment([model]), segment([second]), segment([models.load(tmp_path)])
-    box = lesion_box(first.labels > 0, 3000, 0)
-    assert alone.labels[~box].any() and box.any()
+def test_a_model_with_sides_is_not_mirrored_but_its_fellows_are(model, caplog):
+    other = with_classifier(model, np.negative)
+    expected = (segment([model])[0].probabilities + segment([other], mirror=True)[0].probabilities) / 2
+    both, _ = segment([replace(model, sided=True), other], [SCAN, SCAN], mirror=True)
+    np.testing.assert_allclose(both.probabilities, expected, atol=1e-6)
+    assert caplog.text.count("left from right") == 1
+
+
+def test_each_member_sees_the_scan_its_own_way(model):
+    other = replace(model, task=replace(model.task, grid_channel="t1"))
+    half = replace(SCAN, image=-SCAN.image, brain=SCAN.brain & (np.arange(SHAPE[2]) < 13))
+
+    class Scan:
+        image, brain = SCAN.image, SCAN.brain
+
+        def seen_by(self, task):
+            return half if task is other.task else SCAN
+
+    first, second = segment([model], [SCAN, half])
+    (both,) = segment([model, other], [Scan()])
+    np.testing.assert_allclose(both.probabilities, (first.probabilities + second.probabilities) / 2, atol=1e-6)
+    np.testing.assert_array_equal(both.labels, both.probabilities.argmax(-1))
+
+
+def test_each_stage_of_a_cascade_answers_only_inside_the_box_of_the_one_before(model):
+    corner = replace(SCAN, image=SCAN.image * (np.indices(SHAPE).max(0) < 12)[..., None])
+    shy, last = with_classifier(model, np.abs), with_classifier(model, np.negative)
+    stages, box = [], np.ones(SHAPE, bool)
+    for member in (model, shy):
+        box = lesion_box((segment([member], [corner])[0].labels > 0) & box, 3000, 0)
+        stages.append(replace(member.stages[0], crop=Crop(3000, 0)))
+    (alone,), (cascade,) = (segment([m], [corner]) for m in (last, replace(last, stages=(*stages, *last.stages))))
+    assert alone.labels[~box].any() and alone.labels[box].any()
     np.testing.assert_array_equal(cascade.labels, np.where(box, alone.labels, 0))
 
 
-class Own(VNet):
-    squash: Callable = jax.nn.relu
+@pytest.mark.parametrize("members", [1, 2])
+def test_the_clean_up_reads_the_networks_confidence(model, members):
+    (raw,) = segment([replace(model, cleanup=RULE)], raw=True)
+    _, (_, found) = Segmenter([replace(model, cleanup=RULE)] * members, team(3)).segment([phantoms.subject(3, SHAPE), SCAN])
+    labels, removed = RULE.apply(raw.labels, lambda voxels: raw.probabilities[*voxels.T], model.task)
+    assert removed and not raw.removed
+    np.testing.assert_array_equal(found.labels, labels)
+    assert [piece.confidence for piece in found.removed] == pytest.approx([r.confidence for r in removed], abs=1e-5)
 
 
-def test_a_users_network_gets_back_its_functions_and_its_overrides(model, tmp_path):
-    models.save(replace(model, network=Own((4, 8))), tmp_path)
-    assert models.load(tmp_path, (Config(Own()),)).network == Own((4, 8))
+def test_a_member_without_clean_up_is_the_mildest(model):
+    assert not segment([replace(model, cleanup=RULE), model])[0].removed
 
 
-def test_storage_keeps_everything(model, tmp_path):
-    models.save(model, tmp_path)
-    again = models.load(tmp_path)
-    assert replace(again, variables=None) == replace(model, variables=None)
-    assert_same(again.variables, model.variables)
+def test_alternating_shapes_fill_the_devices_and_keep_their_own_windows(model, passes):
+    segment([model], [SCAN, LONG] * 3, devices=3)
+    assert passes == [(3, 32, 32, 32), (3, 64, 32, 32)]
 
 
-@pytest.mark.parametrize(
-    ("name", "change", "message"),
-    [
-        ("weights.npz", lambda data: data[:500], "damaged"),
-        ("model.json", lambda data: data[:50], "damaged"),
-        ("model.json", lambda data: json.dumps(json.loads(data) | {"format": 9}).encode(), "format 9"),
-        ("model.json", lambda data: data.replace(b'"VNet"', b'"user:Mine"'), "Mine is not a shipped network"),
-    ],
-)
-def test_a_model_that_cannot_be_opened_says_why(tiny_run, tmp_path, name, change, message):
-    path = shutil.copytree(tiny_run / "model", tmp_path / "copy") / name
-    path.write_bytes(change(path.read_bytes()))
-    with pytest.raises(UserError, match=message):
-        models.load(path.parent)
+def test_a_stored_window_stands(model, passes):
+    segment([staged(model, least_window=(64, 32, 32))])
+    assert passes == [(1, 64, 32, 32)]
+
+
+def test_a_sliding_window_covers_the_scan_and_not_its_padding(model):
+    sliding = staged(model, sliding=volume.Sliding((16, 16, 16), 0.25))
+    stage, (found,) = sliding.stages[0], segment([sliding], [LONG])
+    forward = volume.mapped(stage.network, 4, "auto", "float32", team(1), stage.sliding)
+    expected = np.moveaxis(jax.nn.softmax(forward(stage.variables, LONG.image[None])[0], 0), 0, -1)
+    np.testing.assert_allclose(found.probabilities[LONG.brain], expected[LONG.brain], atol=1e-5)
+
+
+def test_weights_are_uploaded_once(model, monkeypatch):
+    uploads = []
+    monkeypatch.setattr(Team, "replicate", lambda _, tree: uploads.append(tree) or jax.device_put(tree))
+    segmenter = Segmenter([model], team(1))
+    assert len([*segmenter.segment([SCAN, SCAN]), *replace(segmenter, raw=True).segment([SCAN])]) == 3
+    assert len(uploads) == 1
+
+
+def test_a_scan_that_runs_out_of_memory_loses_no_other(model, monkeypatch):
+    bad, failures, mapped = replace(SCAN, id="bad", image=SCAN.image + 100), [], volume.mapped
+
+    def limited(*arguments):
+        def forward(variables, images, sizes):
+            if images.max() > 50:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: while allocating")
+            return mapped(*arguments)(variables, images, sizes)
+
+        return forward
+
+    monkeypatch.setattr(volume, "mapped", limited)
+    segmenter, scans = Segmenter([model], team(3)), [SCAN, bad, SCAN, LONG]
+    done = [scan.id for scan, _ in segmenter.segment(scans, lambda scan, why: failures.append((scan.id, why)))]
+    assert done == [SCAN.id, SCAN.id, LONG.id]
+    assert len(failures) == 1 and failures[0][0] == "bad" and "memory" in failures[0][1]
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        list(segmenter.segment(scans))

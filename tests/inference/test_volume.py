@@ -61,6 +61,38 @@ def test_the_window_grows_only_where_a_scan_does_not_fit():
     assert window.fit([(150, 193, 100)], 16, (176, 192, 160)) == (176, 224, 160)
 
 
+@pytest.mark.parametrize(("low", "high"), [(20, 64), (33, 100), (60, 130), (120, 190)])
+def test_forty_shapes_share_a_few_windows(low, high):
+    shapes = np.random.default_rng(0).integers(low, high, (40, 3))
+    windows = [window.standard(shape, (1, 1, 1), 16) for shape in shapes]
+    assert (windows >= shapes).all() and len(set(windows)) <= 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "spacing", "expected"),
+    [
+        ((146, 179, 143), (1, 1, 1), (160, 192, 160)),
+        ((140, 170, 48), (1, 1, 3), (160, 192, 64)),
+        ((240, 240, 40), (1, 1, 1), (256, 256, 64)),
+        ((20, 20, 9), (1, 1, 1), (32, 32, 32)),
+    ],
+)
+def test_a_window_follows_the_scans_own_size(shape, spacing, expected):
+    assert window.standard(shape, spacing, 16) == expected
+
+
+def test_sliding_tiles_weigh_every_voxel_of_a_scan_and_its_mirror_image_once():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        side = rng.integers(1, 70)
+        need, patch = rng.integers(1, side + 1), rng.integers(4, 80)
+        tiles, total = volume.Sliding((patch,) * 3, 0.5).tiles((side,) * 3, (need,) * 3)[0], np.zeros(side)
+        for start, weights in zip(tiles.starts[: tiles.used], tiles.weights, strict=False):
+            total[start : start + len(weights)] += weights
+        box = window.box((need,) * 3, (side,) * 3)[0]
+        np.testing.assert_allclose([total[box], total[::-1][box]], 1, atol=1e-6)
+
+
 def test_lesion_box_drops_small_components_but_never_the_largest():
     found = np.zeros((20, 20, 20), bool)
     found[2:5, 2:5, 2:5] = found[5, 5, 5] = found[10:12, 10:12, 10:12] = found[19, 19, 19] = True
