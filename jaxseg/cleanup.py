@@ -222,7 +222,9 @@ def _true_lesions(labels: Labels, classes: tuple[int, ...], task: Task) -> list[
     pieces, outer = sorted(_pieces(labels, classes, task.spacing), key=lambda piece: piece.size), _outer(classes, task)
     if len(outer) > 1:  # the patches of one core, whereas the cores in one oedema or organ are lesions each
         cores, _ = components(_within(labels, outer[0]))
-        pieces = list({piece.number_in(cores): piece for piece in pieces}.values())
+        largest = {piece.number_in(cores): piece for piece in pieces}
+        lesions = (core.number_in(cores) for core in _true_lesions(labels, outer[0], task))
+        return [largest[number] for number in lesions if number in largest]
     masses = np.zeros(labels.shape, np.int32)
     for piece in pieces:
         masses[piece.box][piece.mask] = piece.size * (piece.ml >= _MASS_ML)

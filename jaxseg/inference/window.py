@@ -33,8 +33,7 @@ def standard(shape: Sequence[int], spacing: Spacing, multiple: int, least: Shape
     thickness = np.round(np.divide(spacing, min(spacing)))
     series = itertools.chain(_SMALL, (np.multiply(sides, 2**k) for k in itertools.count() for sides in _LARGE))
     sides = next(sides for sides in (np.ceil(sides / thickness) for sides in series) if (sides >= needed).all())
-    slab = np.maximum(sides / 4, _GRAIN)
-    sides = np.where(needed <= slab, np.minimum(sides, slab), sides)
+    sides = np.where(np.maximum(needed, _GRAIN) <= sides / 4, sides / 4, sides)  # a slab
     x, y, z = (math.ceil(side / multiple) * multiple for side in sides)
     return x, y, z
 

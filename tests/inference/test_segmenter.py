@@ -57,6 +57,12 @@ def with_classifier(model, change):
     return staged(model, variables=variables | {"params": variables["params"] | {"classifier": classifier}})
 
 
+def favouring(model, kind, by):
+    return with_classifier(
+        model, lambda weights: weights + np.float32(by) * (np.arange(4) == kind) * (weights.ndim == 1)
+    )
+
+
 def test_outside_the_brain_is_exactly_background(model):
     (found,) = segment([with_classifier(model, np.negative)])
     assert (found.probabilities[~SCAN.brain] == [1, 0, 0, 0]).all() and not found.labels[~SCAN.brain].any()
@@ -114,7 +120,7 @@ def test_each_member_sees_the_scan_its_own_way(model):
 
 def test_each_stage_of_a_cascade_answers_only_inside_the_box_of_the_one_before(model):
     corner = replace(SCAN, image=SCAN.image * (np.indices(SHAPE).max(0) < 12)[..., None])
-    shy, last = with_classifier(model, np.abs), with_classifier(model, np.negative)
+    shy, last = favouring(model, 0, 0.1), favouring(model, 1, 0.1)
     stages, box = [], np.ones(SHAPE, bool)
     for member in (model, shy):
         box = lesion_box((segment([member], [corner])[0].labels > 0) & box, 3000, 0)
@@ -126,8 +132,11 @@ def test_each_stage_of_a_cascade_answers_only_inside_the_box_of_the_one_before(m
 
 @pytest.mark.parametrize("members", [1, 2])
 def test_the_clean_up_reads_the_networks_confidence(model, members):
+    model = favouring(model, 0, 2)
     (raw,) = segment([replace(model, cleanup=RULE)], raw=True)
-    _, (_, found) = Segmenter([replace(model, cleanup=RULE)] * members, team(3)).segment([phantoms.subject(3, SHAPE), SCAN])
+    _, (_, found) = Segmenter([replace(model, cleanup=RULE)] * members, team(3)).segment(
+        [phantoms.subject(3, SHAPE), SCAN]
+    )
     labels, removed = RULE.apply(raw.labels, lambda voxels: raw.probabilities[*voxels.T], model.task)
     assert removed and not raw.removed
     np.testing.assert_array_equal(found.labels, labels)
@@ -140,12 +149,12 @@ def test_a_member_without_clean_up_is_the_mildest(model):
 
 def test_alternating_shapes_fill_the_devices_and_keep_their_own_windows(model, passes):
     segment([model], [SCAN, LONG] * 3, devices=3)
-    assert passes == [(3, 32, 32, 32), (3, 64, 32, 32)]
+    assert passes == [(3, 32, 32, 32), (3, 64, 64, 64)]
 
 
 def test_a_stored_window_stands(model, passes):
-    segment([staged(model, least_window=(64, 32, 32))])
-    assert passes == [(1, 64, 32, 32)]
+    segment([staged(model, least_window=(30, 32, 32))])
+    assert passes == [(1, 30, 32, 32)]
 
 
 def test_a_sliding_window_covers_the_scan_and_not_its_padding(model):
