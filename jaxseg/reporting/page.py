@@ -52,8 +52,9 @@ def write_report(runs: list[Path], out: Path, figures: Path | None = None) -> No
 def _overview_figures(results: list[Result]) -> Iterator[tuple[str, Figure]]:
     if any(result.dice for result in results):
         yield "dice", charts.dice_boxes(results)
-    yield "curves", charts.learning_curves(results)
-    yield "throughput", charts.throughput(results)
+    if any(run.records("train") for result in results for run in result.runs):
+        yield "curves", charts.learning_curves(results)
+        yield "throughput", charts.throughput(results)
 
 
 def _config_figures(result: Result) -> Iterator[tuple[str, Figure]]:
