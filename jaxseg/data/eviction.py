@@ -34,7 +34,8 @@ class Lease:
                 partial.write_text(self._names)
                 descriptor = os.open(partial, os.O_RDWR)
                 weakref.finalize(self, os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                with suppress(OSError):  # A lease that cannot be locked still stops `trim`, which cannot test it.
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
 
 
 def limit_bytes() -> float:

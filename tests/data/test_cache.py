@@ -1,3 +1,4 @@
+import errno
 import gc
 import os
 import shutil
@@ -143,3 +144,13 @@ def test_another_process_protects_its_entries_until_it_is_killed(tmp_path):
         process.kill()
     eviction.trim(tmp_path, 0)
     assert not entry.exists() and not list(tmp_path.glob("leases/*"))
+
+
+def test_without_locks_nothing_is_removed(tmp_path, paths, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    monkeypatch.setattr(eviction.fcntl, "flock", unsupported)
+    monkeypatch.setenv("JAXSEG_CACHE_GB", "0")
+    cached(tmp_path)
+    assert len(stamps(tmp_path)) == 4
