@@ -48,7 +48,8 @@ def test_it_segments_and_scores_as_the_commands_do(run, scan, phantom_folder, tm
     rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
     assert [row["region"] for row in rows] == list(scores)
     for row in rows:
-        assert scores[row["region"]] == pytest.approx({name: float(row[name]) for name in list(row)[2:]}, abs=1e-6)
+        got = scores[row["region"]]
+        assert "lesion_dice" in got and got == pytest.approx({name: float(row[name]) for name in got}, abs=1e-6)
 
 
 def test_images_paths_and_arrays_agree_and_are_left_alone(run, scan):
@@ -64,7 +65,8 @@ def test_images_paths_and_arrays_agree_and_are_left_alone(run, scan):
     )
     turned = {name: nib.as_closest_canonical(image) for name, image in scan.items()}
     np.testing.assert_array_equal(model.segment(turned).dataobj, expected[::-1, ::-1])
-    assert api.score(expected > 0, expected > 0, labels="binary", affine=affine)["lesion"]["dice"] == 1
+    scores = api.score(expected > 0, expected > 0, labels="binary", affine=affine, lesionwise="components")["lesion"]
+    assert scores["dice"] == scores["lesion_f1"] == 1
 
 
 HOST = """
@@ -114,7 +116,10 @@ def test_mistakes_are_named(run, scan, phantom_folder):
         (lambda: run.model.segment(scan | {"t1n": scan["t2"]}), "same channel"),
         (lambda: run.model.segment(scan["t1"]), "dictionary"),
         (lambda: run.model.segment(dict.fromkeys(CHANNELS, np.ones((9, 9))), affine=np.eye(4)), "one 3D volume"),
-        (lambda: api.score(arrays["t1"][1:], 0 * arrays["t1"], labels="binary", affine=np.eye(4)), "different grids"),
+        (
+            lambda: api.score(np.ones((9, 9, 8)), np.ones((8, 9, 9)), labels="binary", affine=np.eye(4)),
+            "different grids",
+        ),
         (lambda: api.train("quick", phantom_folder, folds=3), "which one"),
         (lambda: api.train("quick", phantom_folder, steps=0), "above 0"),
         (lambda: api.train("quick", phantom_folder, steps=1, minutes=1), "steps or minutes"),
@@ -131,7 +136,7 @@ def test_only_a_model_trained_for_it_does_without_a_channel(run, tiny_run, scan,
     blank = nib.Nifti1Image(np.zeros(SHAPE, np.int16), scan["t1"].affine)
     expected = run.model.segment(scan | {"flair": blank}).dataobj
     np.testing.assert_array_equal(nib.load(tmp_path / "out" / f"{CASE}.nii.gz").dataobj, expected)
-    assert "no flair channel (found" in jaxseg(*predict, "--model", tiny_run, status=2)
+    assert "no flair channel (needed" in jaxseg(*predict, "--model", tiny_run, status=2)
 
 
 def test_regions_and_classes_make_an_ensemble(run, tiny_run, scan):
