@@ -12,6 +12,8 @@ _QUIET = 0.0025  # the noise in a scanner's air is louder than this
 _FAINT = 0.03  # hardly any tissue is darker
 _RINGING = 0.2  # no lobe of a spline or a sinc is brighter
 
+_FACES = [(axis, end) for axis in range(3) for end in (0, -1)]
+
 
 @dataclass(frozen=True)
 class Background:
@@ -36,19 +38,16 @@ def on_faces(volume: np.ndarray) -> Background:
     inside = inside[np.isfinite(inside) & (inside != 0)]
     if not faces.size or not inside.size:
         return at_corners(volume)
-    if 0.2 < np.mean(faces != 0) < 0.98:
-        value, spread = _middle(faces[faces != 0])
-        level = typical(inside - value)
-        if spread < _QUIET * level / 4 and abs(value) > _FAINT * level and np.mean(inside > value) > 0.05:
+    if np.mean(faces == 0) > 0.02:  # inside the zeros there may be a second background, below the tissue
+        value, spread = _middle(inside[inside <= np.quantile(inside, 0.5)])
+        level, varied = typical(inside - value), np.unique(inside).size > 32
+        if varied and spread < _QUIET * level / 2 and abs(value) > _FAINT * level:
             return Background(value, 12 * spread, padded=True)
     value, spread = _middle(faces)
     level = typical(inside - value)
     if abs(value) <= spread / 2 and spread <= _FAINT * level:  # a scanner's noise is all above 0
         return Background(0, min(12 * spread, _FAINT * level))
     return Background(value, 12 * spread) if spread <= _QUIET * level else at_corners(volume)
-
-
-_FACES = [(axis, end) for axis in range(3) for end in (0, -1)]
 
 
 def _middle(values: np.ndarray) -> tuple[float, float]:

@@ -61,7 +61,7 @@ def copy_across(target: np.ndarray, source: np.ndarray) -> np.ndarray:
     return target
 
 
-def lines(volume: np.ndarray, axis: int, across: int = 16) -> np.ndarray:
+def lines(volume: np.ndarray, axis: int, across: int = 12) -> np.ndarray:
     """An even sample of about `across`² whole lines along `axis`, one a row."""
     turned = np.moveaxis(volume, axis, 2)
     x, y = (max(1, length // across) for length in turned.shape[:2])
@@ -83,4 +83,6 @@ def crop(array: np.ndarray, box: Box, keep: np.ndarray) -> tuple[np.ndarray, Box
 
 def between(marked: np.ndarray) -> np.ndarray:
     """For each row, all from its first marked voxel to its last."""
-    return np.logical_or.accumulate(marked, 1) & np.logical_or.accumulate(marked[:, ::-1], 1)[:, ::-1]
+    place = np.arange(marked.shape[1], dtype=np.int16)
+    first, last = marked.argmax(1).astype(np.int16), place[-1 - marked[:, ::-1].argmax(1)]
+    return (place >= first[:, None]) & (place <= np.where(marked.any(1), last, -1)[:, None])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import ndimage
@@ -9,6 +10,8 @@ from scipy import ndimage
 from jaxseg.data import anatomy, background, boxes, hounsfield, intensities, spikes
 from jaxseg.data.boxes import Box
 from jaxseg.data.preprocessing import Preprocessing
+
+HOT = "hot voxels"
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,20 @@ class Channel:
     blurred: bool = False
     """Whether resampling has blurred the edge of its tissue, so that `values` reach a little beyond it."""
     kind: str = "block"
+    windowed: bool = False
+    """Whether it is prepared as CT."""
+
+    @cached_property
+    def lit(self) -> float:
+        """About how many of its voxels are plainly tissue."""
+        return anatomy.lit_share(self.values) * self.values.size
 
 
 def clean(volume: np.ndarray, name: str, preprocessing: Preprocessing) -> Channel:
     """Voxels that are not finite become background, in `volume` too."""
     units = hounsfield.likeness(boxes.sample(volume))
     if preprocessing.window(name):
-        return Channel(*hounsfield.body(volume), units)
+        return Channel(*hounsfield.body(volume), units, windowed=True)
     bad = ~np.isfinite(volume) if volume.dtype.kind == "f" else slice(0)
     if name in preprocessing.unscaled:
         volume[bad] = 0
@@ -49,7 +59,7 @@ def _mend(volume: np.ndarray, blank: background.Background, units: str) -> Chann
     values, box = background.remove(volume, blank)
     if not values.size:
         return Channel()
-    damage = ["hot voxels"] if spikes.remove(values, blank.value) else []
+    damage = [HOT] if spikes.remove(values, blank.value) else []
     if damage:
         values, box = boxes.crop(values, box, values != 0)
     blurred = bool(values.size) and background.has_ringing(values)
@@ -62,22 +72,23 @@ def _mend(volume: np.ndarray, blank: background.Background, units: str) -> Chann
 
 
 def with_kind(channel: Channel, name: str, preprocessing: Preprocessing) -> Channel:
-    judge = anatomy.kind_of_ct if preprocessing.window(name) else anatomy.kind
-    return channel if name in preprocessing.unscaled else replace(channel, kind=judge(channel.values))
+    if name in preprocessing.unscaled:
+        return channel
+    return replace(
+        channel, kind=anatomy.kind_of_ct(channel.values) if channel.windowed else anatomy.kind(channel.values, name)
+    )
 
 
 def brain_of(channels: Mapping[str, Channel], preprocessing: Preprocessing) -> tuple[np.ndarray, Box, bool]:
     """The brain, its box, and whether it leaves out the skull that some channels have."""
-    present = {name: channel for name, channel in channels.items() if channel.values.size}
-    if any(map(preprocessing.window, present)):  # air within the body can be labelled too
-        box = boxes.union([channel.box for channel in present.values()])
+    givers = [channel for channel in channels.values() if channel.values.size]
+    if any(channel.windowed for channel in givers):  # air within the body can be labelled too
+        box = boxes.union([channel.box for channel in givers])
         return np.ones(boxes.shape_of(box), bool), box, False
-    givers = list(present.values())
-    heads, brains = ([channel for channel in givers if channel.kind.startswith(kind)] for kind in ("head", "brain"))
-    stripped = preprocessing.strip and bool(heads and brains) and _voxels(brains) > 0.25 * _voxels(heads, 0.3)
-    givers = brains if stripped else givers
+    stripped = _stripped_among_heads(givers) if preprocessing.strip else []
+    givers = stripped or givers
     sharp = [channel for channel in givers if not channel.blurred]
-    if sharp and len(sharp) < len(givers) and _voxels(sharp, 0.3) > 0.85 * _voxels(givers, 0.3):
+    if 0 < len(sharp) < len(givers) and _most_tissue(sharp) > 0.85 * _most_tissue(givers):
         givers = sharp
     box = boxes.union([channel.box for channel in givers])
     brain = np.zeros(boxes.shape_of(box), bool)
@@ -85,13 +96,22 @@ def brain_of(channels: Mapping[str, Channel], preprocessing: Preprocessing) -> t
         brain[boxes.within(channel.box, box)] |= (
             background.solid(channel.values) if channel.blurred else channel.values != 0
         )
-    return *boxes.crop(brain, box, brain), stripped
+    return *boxes.crop(brain, box, brain), bool(stripped)
 
 
-def _voxels(channels: list[Channel], above: float = 0) -> float:
-    """About how many voxels the largest has that are brighter than `above` times its tissue."""
-    samples = ((boxes.sample(channel.values), channel.values.size) for channel in channels)
-    return max(float(np.mean(abs(sample) > above * background.typical(sample))) * size for sample, size in samples)
+def _stripped_among_heads(channels: list[Channel]) -> list[Channel]:
+    """The channels that hold a whole brain and no more, if others hold a head."""
+    heads = [channel for channel in channels if channel.kind.startswith("head")]
+    # One that is as large as a head with a blank background is that head, though its skull may not show.
+    blanked = min((np.count_nonzero(head.values) for head in heads if head.kind == "head"), default=np.inf)
+    brains = [
+        one for one in channels if heads and one.kind == "brain" and np.count_nonzero(one.values) < 0.85 * blanked
+    ]
+    return brains if brains and _most_tissue(brains) > 0.25 * _most_tissue(heads) else []
+
+
+def _most_tissue(channels: list[Channel]) -> float:
+    return max(channel.lit for channel in channels)
 
 
 def image_of(channels: Mapping[str, Channel], brain: np.ndarray, box: Box, preprocessing: Preprocessing) -> np.ndarray:

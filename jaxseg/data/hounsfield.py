@@ -16,14 +16,16 @@ _NOT_AIR = -500
 
 
 def likeness(values: np.ndarray) -> str:
-    """Of a sample of a scan: "ct" if it has air and soft tissue at CT's values, "possible" without air, or "other"."""
+    """Of a sample of a scan: "ct" if air and soft tissue have CT's values, "possible" if either has, or "other"."""
     values = values[np.isfinite(values) & (values != 0)]
     body = values[values > _NOT_AIR]
-    if not body.size or np.mean((body > -130) & (body < 100)) < 0.45 or np.ptp(np.quantile(body, (0.01, 0.99))) < 10:
+    if not body.size:
         return "other"
-    if np.mean(values < -900) > 0.02 and np.median(body) < 150:
+    air = np.mean(values < -900) > 0.02
+    soft = np.mean((body > -130) & (body < 100)) > 0.45 and np.ptp(np.quantile(body, (0.01, 0.99))) > 10
+    if air and soft:
         return "ct"
-    return "possible" if np.mean(body < -5) > 0.002 else "other"
+    return "possible" if air or (soft and np.mean(body < -5) > 0.002) else "other"
 
 
 def body(volume: np.ndarray) -> tuple[np.ndarray, boxes.Box]:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float16
 from jaxseg.data import boxes, hounsfield, nifti, resampling
 from jaxseg.data.boxes import Box
 from jaxseg.data.cases import CHANNELS, Case, Dataset
-from jaxseg.data.channels import Channel, brain_of, clean, image_of, with_kind
+from jaxseg.data.channels import HOT, Channel, brain_of, clean, image_of, with_kind
 from jaxseg.data.grids import Grid, check_size
 from jaxseg.data.preprocessing import Preprocessing, Window
 from jaxseg.data.task import IGNORED, Subject, Task
@@ -217,6 +217,8 @@ def _load(
                 f"{header.path}: has {' and '.join(channel.damage)}, which this model's preprocessing does not remove, "
                 "so the result may be wrong; a model that is trained or fine-tuned with this release removes it"
             )
+        elif HOT in channel.damage:
+            _log.warning(f"{header.path}: has {HOT}, which are given their neighbours' values")
         if channel.values.size:
             channel = with_kind(_place(channel, frame, header), name, way)
         else:

@@ -8,6 +8,8 @@ from scipy.spatial import KDTree
 from jaxseg.data import background, boxes
 
 _AROUND = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if any(step)])
+_MOST = 5000
+"""More than this many are what the channel is meant to show, as in a map of probabilities."""
 _INTEGER_LIMITS = np.array([-32768, -32767, 32767, 65535], np.float32)
 
 
@@ -24,10 +26,13 @@ def remove(volume: np.ndarray, offset: float = 0) -> int:
     at = np.transpose(np.unravel_index(places, volume.shape))
     values = volume[*at.T].astype(np.float64)
     size, saturated = abs(values), np.isin(values + offset, _INTEGER_LIMITS)
-    around = np.sort(abs(_neighbours(volume, at)))
 
-    alone = size / 3 > around[:, -4]  # a few of its neighbours may be hot as well
-    hot = alone & ((size > 5 * bright) | saturated | (around[:, -1] < 0.02 * bright))
+    # Less extreme voxels are hot only where they stand in the background, and one neighbour rules out most of those.
+    extreme = (size > 5 * bright) | saturated
+    hot = extreme | (abs(volume[at[:, 0] - 1, at[:, 1], at[:, 2]]) < 0.02 * bright) | (at[:, 0] == 0)
+    around = np.sort(abs(_neighbours(volume, at[hot])))
+    alone = size[hot] / 3 > around[:, -4]  # a few of its neighbours may be hot as well
+    hot[hot] = alone & (extreme[hot] | (around[:, -1] < 0.02 * bright))
     if (absurd := size > 200 * bright).any():  # with the rings that resampling has spread it into
         hot |= (size > 3 * bright) & (KDTree(at[absurd]).query(at, distance_upper_bound=8)[0] < 8)
     # A clump is hot if a gap parts it from all tissue.
@@ -35,6 +40,8 @@ def remove(volume: np.ndarray, offset: float = 0) -> int:
         ranked = np.sort(np.append(size[~hot], 1.5 * bright))
         beyond = ranked[1:][ranked[1:] > gap * ranked[:-1]]
         hot |= suspect & (size >= beyond.min(initial=np.inf))
+    if hot.sum() > _MOST:
+        return 0
     _fill(volume, at[hot])
     return int(hot.sum())
 

@@ -28,6 +28,7 @@ class ChannelTraits:
     name: str
     units: str
     """Its `hounsfield.likeness`."""
+    windowed: bool
     thickness: float
     """The longest side of its file's voxels, in mm."""
     skew: float
@@ -45,6 +46,7 @@ class Traits:
     fill: float = 0.5
     """The share of its box that the brain fills. As everywhere, that is all which is not background."""
     millilitres: float = 0.0
+    """Of tissue, without what is as dark as air, bone or fluid."""
     extent: tuple[float, ...] = (0.0, 0.0, 0.0)
     """Of the box, in mm."""
     channels: tuple[ChannelTraits, ...] = ()
@@ -64,13 +66,20 @@ class Traits:
         kinds = {"brain"} if partly_stripped else {channel.kind for channel in present.values()}
         inside = boxes.sample(brain) > 0
         each = tuple(
-            ChannelTraits(name, channel.units, max(file_spacings[name]), _skew(boxes.sample(image[..., index])[inside]))
+            ChannelTraits(
+                name,
+                channel.units,
+                channel.windowed,
+                max(file_spacings[name]),
+                _skew(boxes.sample(image[..., index])[inside]),
+            )
             for index, (name, channel) in enumerate(channels.items())
             if name in present
         )
         extent = tuple(round(float(mm) * count, 2) for mm, count in zip(spacing, brain.shape, strict=True))
         fill = int(np.count_nonzero(brain)) / brain.size
-        millilitres = fill * float(np.prod(extent)) / 1000
+        lit = min(float(np.median([channel.lit for channel in present.values()])) / brain.size, fill)
+        millilitres = round(lit * float(np.prod(extent)) / 1000, 3)
         return cls(next(filter(kinds.__contains__, _KINDS)), partly_stripped, round(fill, 3), millilitres, extent, each)
 
 
@@ -82,6 +91,7 @@ def _skew(values: np.ndarray) -> float:
 @dataclass(frozen=True)
 class ChannelProfile:
     name: str
+    windowed: bool
     ct: float
     """The share of scans that are plainly CT."""
     thickness: Range
@@ -109,6 +119,7 @@ class Profile:
         channels = tuple(
             ChannelProfile(
                 name,
+                each[0].windowed,
                 sum(one.units == "ct" for one in each) / len(each),
                 _range(one.thickness for one in each),
                 _range(one.skew for one in each),
@@ -133,7 +144,7 @@ class Profile:
     def objection(self, traits: Traits) -> str | None:
         """Why a scan is plainly of another kind, so that its segmentation would be wrong."""
         for known, given in self._pairs(traits):
-            if given.units == "ct" and known.ct < _RARE:
+            if given.units == "ct" and not known.windowed and known.ct < _RARE:
                 return f"its {given.name} channel is CT, in Hounsfield units, and the model was not trained on CT"
             if given.units == "other" and known.ct > 1 - _RARE:
                 return f"its {given.name} channel is not in Hounsfield units, and the model was trained on CT"
@@ -146,8 +157,12 @@ class Profile:
             if largest > _HUMAN_BRAIN_ML[0] and traits.millilitres > max(_HUMAN_BRAIN_ML[1], 1.2 * largest):
                 size = f"{traits.millilitres:,.0f} ml of tissue, more than any brain"
                 return f"it is not skull-stripped (it has {size}), and {trained}; strip it first"
-        if self.kinds == ("head in air",) and traits.kind == "brain":
-            return f"it is skull-stripped, and {trained}; give the scan as it was before stripping"
+        # Air counts in a scan's mean and variance, and a blank background does not.
+        if self.kinds == ("head in air",) and traits.kind in ("brain", "head") and traits.fill < anatomy.FILLED:
+            done = "it is skull-stripped" if traits.kind == "brain" else "the air around its head is blanked"
+            return f"{done}, and {trained}; give the scan as it was before"
+        if self.stripped and traits.kind == "head in air" and set(self.kinds) <= {"brain", "head"}:
+            return f"the air around its head is not blank, and {trained} on a blank background; mask it first"
         if self.kinds[:1] == ("block",) and traits.kind != "block" and traits.millilitres > 8 * largest:
             return f"it holds {traits.millilitres:,.0f} ml, and {trained} of {_span(self.millilitres)} ml; crop it"
         return None
@@ -168,7 +183,7 @@ class Profile:
             found.append(
                 f"its {names} slices are {given.thickness:.3g} mm thick, and in training {_span(known.thickness)} mm"
             )
-        margin = 0.15 + 1 / self.count  # a few scans say little about the range
+        margin = 0.25 + 1 / self.count  # a few scans say little about the range
         if odd := [
             given.name for known, given in pairs if not known.skew[0] - margin <= given.skew <= known.skew[1] + margin
         ]:
@@ -183,6 +198,11 @@ class Profile:
 
 def doubts_without_profile(traits: Traits, window: Sequence[int] | None, spacing: Sequence[float]) -> list[str]:
     """For a model that knows only the `window` of voxels that held each of its training brains, if that."""
+    if ct := [channel.name for channel in traits.channels if channel.units == "ct"]:
+        return [
+            f"its {ct[0]} channel is CT, which this model standardises like MRI, so that padding changes the result "
+            "and 0 HU is never labelled; a model that is trained with this release scales CT as CT"
+        ]
     held = np.multiply(window or (0, 0, 0), spacing)
     head = traits.kind.startswith("head") or traits.millilitres > _HUMAN_BRAIN_ML[1]
     if not head or not np.any(traits.extent > held):
