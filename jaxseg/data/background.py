@@ -38,10 +38,11 @@ def on_faces(volume: np.ndarray) -> Background:
     inside = inside[np.isfinite(inside) & (inside != 0)]
     if not faces.size or not inside.size:
         return at_corners(volume)
-    if np.mean(faces == 0) > 0.02:  # inside the zeros there may be a second background, below the tissue
+    if np.mean(faces == 0) > 0.02:  # inside the zeros there may be a second background
         value, spread = _middle(inside[inside <= np.quantile(inside, 0.5)])
-        level, varied = typical(inside - value), np.unique(inside).size > 32
-        if varied and spread < _QUIET * level / 2 and abs(value) > _FAINT * level:
+        level = typical(inside - value)
+        below_tissue = np.unique(inside).size > 32 and np.mean(inside < value - level / 2) < 0.03
+        if below_tissue and spread < _QUIET * level / 2 and abs(value) > _FAINT * level:
             return Background(value, 12 * spread, padded=True)
     value, spread = _middle(faces)
     level = typical(inside - value)
