@@ -30,7 +30,7 @@ _BUILDS_BETWEEN_TRIMS = 64
 
 
 def prepare(
-    cases: Sequence[Case], task: Task, coding: Coding, on_done: Callable[[], None] = lambda: None
+    cases: Sequence[Case], task: Task, coding: Coding, on_done: Callable[[], None] = lambda: None, *, reuse: bool = True
 ) -> list[Subject]:
     """The subjects of `cases`, whose label files are in `coding`. `on_done` is called once for each.
 
@@ -45,7 +45,7 @@ def prepare(
     keys = [_key(case, task, coding) for case in cases]
     lease = eviction.Lease(folder, keys)
     entries = {key: _Entry(folder / key, case, task, coding, lease) for key, case in zip(keys, cases, strict=True)}
-    facts = {key: found for key, entry in entries.items() if (found := entry.open())}
+    facts = {key: found for key, entry in entries.items() if reuse and (found := entry.open())}
     missing = {key: entry for key, entry in entries.items() if key not in facts}
     pool = ThreadPoolExecutor(worker_count([entry.case for entry in missing.values()], task))
     try:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from jaxseg.data.task import Coding
@@ -139,6 +139,12 @@ def patient_key(patient: str) -> str:
     # BraTS kept its patients' names from 2017 to 2019, but for the year and a number that it gave TCIA's sites.
     name = re.sub(r"^brats1[789]_(?:(tcia)\d*)?", r"brats_\1", name)
     return " ".join(re.findall(r"\d+|[^\W\d_]+", re.sub(r"(?<=\D)[\s_-]+(?=\D)", "", name))) or name
+
+
+def with_one_spelling(cases: Iterable[Case]) -> list[Case]:
+    """Each patient under the first of their names' spellings."""
+    names: dict[str, str] = {}
+    return [replace(case, patient=names.setdefault(patient_key(case.patient), case.patient)) for case in cases]
 
 
 def nifti_stem(name: str) -> str | None:

@@ -20,6 +20,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int8
 
 from jaxseg.data import outline
+from jaxseg.data.cases import patient_key
 
 _SIDE = 12
 _REACH = 1.1
@@ -143,4 +144,4 @@ class Roster:
 
 
 def _hashed(patient: str) -> str:
-    return hashlib.sha256(patient.casefold().encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(patient_key(patient).encode(errors="replace")).hexdigest()[:16]

@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 from jaxtyping import Bool, Float16
 
-from jaxseg.data import boxes, hounsfield, nifti, resampling
+from jaxseg.data import boxes, hounsfield, lattice, nifti, resampling
 from jaxseg.data.boxes import Box
 from jaxseg.data.cases import CHANNELS, Case, Dataset
 from jaxseg.data.channels import HOT, Channel, brain_of, clean, image_of, with_kind
@@ -83,16 +83,13 @@ class Scan:
 def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
     """The task of training on `cases`: their median spacing, and the channel that their labels were drawn on."""
     assert dataset.coding is not None, "the data set must have been found with labelled=True"
-    grids = [nifti.read_header(case.label).grid if case.label else _first_grid(case, dataset) for case in cases]
-    step = max(1, len(cases) // 16)
-    votes = Counter(
-        name
-        for case, grid in zip(cases[::step], grids[::step], strict=True)
-        for name, header in read_headers(case, dataset.channels).items()
-        if header.grid.matches(grid)
-    )
-    x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
+    votes: Counter[str] = Counter()
+    for case in cases[:: max(1, len(cases) // 16)]:
+        hosts = {name: header.grid for name, header in read_headers(case, dataset.channels).items()}
+        votes.update(lattice.hosts_of(nifti.read_header(case.label).grid, hosts) if case.label else ())
     grid_channel = max(dataset.channels, key=lambda name: votes[name])
+    grids = [read_headers(case, [grid_channel])[grid_channel].grid for case in cases]
+    x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
     scalings = {name: dataset.normalisations.get(name) or _recognise(cases, name) for name in dataset.channels}
     preprocessing = Preprocessing(
         windows=tuple(Window(name) for name, scaling in scalings.items() if scaling == "ct"),
@@ -128,11 +125,6 @@ def fit_task(task: Task, training: Sequence[Subject]) -> Task:
     usual = 2 * sum(subject.traits.partly_stripped for subject in training) > len(training)
     strip = task.preprocessing.strip and not usual
     return replace(task, preprocessing=replace(task.preprocessing, windows=windows, strip=strip))
-
-
-def _first_grid(case: Case, dataset: Dataset) -> Grid:
-    first = dataset.channels[0]
-    return read_headers(case, [first])[first].grid
 
 
 def read_headers(case: Case, channels: Sequence[str]) -> dict[str, nifti.Header]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from jaxseg.data import cache, codings, layouts, nifti, prepare
@@ -65,6 +66,14 @@ def survey(path: Path, coding: str | None = None, on_done: Callable[[int], None]
             assert result.task is not None
             prepare.frame_of(case, result.task)
             loadable.append(case)
+
+    if result.task and result.dataset.coding and len(loadable) == len(dataset.cases):
+        with _noting([]):  # It stops at the first problem. They are all found below.
+            done = partial(on_done, len(loadable))
+            # Prepared anew, so that each notice is given again; the planner and training then find them ready.
+            subjects = cache.prepare(loadable, result.task, result.dataset.coding, done, reuse=False)
+            result.class_counts = [subject.class_counts for subject in subjects]
+            return result
 
     ids = {case.id for case in loadable}
     pool = ThreadPoolExecutor(cache.worker_count(loadable, result.task) if result.task else 1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from jaxseg.data.cases import Case
+from jaxseg.data.cases import Case, with_one_spelling
 from jaxseg.data.identity import Gallery
 
 
@@ -13,6 +13,7 @@ def join(cases: Sequence[Case], signatures: Mapping[str, str]) -> tuple[list[Cas
 
     `signatures` are by case id. A group takes the first of its names in sorted order.
     """
+    cases = with_one_spelling(cases)
     holders: dict[str, list[Case]] = defaultdict(list)
     for case in cases:
         holders[signatures.get(case.id, "")].append(case)

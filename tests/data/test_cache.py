@@ -13,6 +13,7 @@ import pytest
 
 from jaxseg.data import cache, eviction, identity
 from jaxseg.data.codings import CODINGS
+from jaxseg.data.survey import survey
 from jaxseg.errors import UserError
 from tests.data import scans
 
@@ -154,3 +155,14 @@ def test_without_locks_nothing_is_removed(tmp_path, paths, monkeypatch):
     monkeypatch.setenv("JAXSEG_CACHE_GB", "0")
     cached(tmp_path)
     assert len(stamps(tmp_path)) == 4
+
+
+def test_a_survey_fills_the_cache_and_repeats_its_notices(tmp_path, caplog, monkeypatch):
+    path = scans.brats(tmp_path / "data")["t1"]
+    scans.save(path, np.where(scans.voxels(path), scans.voxels(path), np.nan))
+    for _ in range(2):
+        caplog.clear()
+        found = survey(tmp_path / "data")
+        assert "NaN" in caplog.text
+    monkeypatch.setattr(cache, "load_subject", None)
+    assert cache.prepare(found.dataset.cases, found.task, found.task.coding)[0].class_counts == found.class_counts[0]

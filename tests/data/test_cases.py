@@ -1,6 +1,8 @@
 import pytest
 
-from jaxseg.data.cases import patient_key, patient_of
+from jaxseg.data.cases import Case, patient_key, patient_of
+from jaxseg.data.identity import Roster
+from jaxseg.planning import patients
 
 PEOPLE = [
     "P01 P01_tp1 P01_tp2 p01-TP3 P01tp4 tp5_P01 P01_timepoint_2 P01_ses-pre P01_visit2 P01_V3 P01_t0 P01_2 P01_2021",
@@ -34,3 +36,9 @@ def test_different_people_stay_apart():
     names = [*(names.split()[0] for names in PEOPLE), *STRANGERS.split()]
     keys = [patient_key(patient_of(name)) for name in names]
     assert [name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1] == []
+
+
+def test_spellings_are_one_patient_between_data_sets():
+    cases = [Case(name, patient_of(name), {}) for name in ("Brats17_TCIA_201_1", "Brats18_TCIA01_201_1")]
+    assert len({case.patient for case in patients.join(cases, {})[0]}) == 1
+    assert Roster.of([cases[0].patient]).knows(cases[1].patient, None)

@@ -128,9 +128,7 @@ def test_a_label_saved_through_itk_lies_on_its_scan(tmp_path, scan, by_itk, box)
     truth = save(tmp_path / "a_seg.nii", LABEL, nib.load(tmp_path / "a_flair.nii").affine)
     expected = scans.subject(tmp_path).label
     save(truth, LABEL[box], shifted(by_itk, [side.start for side in box]))
-    case, task = scans.first_case(tmp_path)
-    if "codes" not in scan or scan["codes"][0] or not scan["codes"][1]:
-        np.testing.assert_array_equal(scans.load_subject(case, task, task.coding).label, expected)
+    np.testing.assert_array_equal(scans.subject(tmp_path).label, expected)
     one, other = paired(truth, save(tmp_path / "prediction.nii", LABEL, **scan))
     np.testing.assert_array_equal(one.values, other.values)
 
@@ -150,6 +148,16 @@ def test_a_label_cropped_padded_and_turned_in_any_way_returns_to_its_voxels(tmp_
             truth, prediction = paired(*(tmp_path / name for name in names))
             np.testing.assert_array_equal(truth.values, prediction.values)
             assert truth.values.size == max(CLASSES.size, file.values.size) and truth.values.sum() == CLASSES.sum()
+
+
+def test_a_cropped_label_without_its_unit_chooses_its_channels_grid(tmp_path):
+    fine = scaled(scans.EYE, 100)
+    save(tmp_path / "a_flair.nii", CHANNELS["flair"][::2, ::2, ::2], scaled(scans.EYE, 200), unit="micron")
+    save(tmp_path / "a_t2.nii", CHANNELS["t2"], fine, unit="micron")
+    save(tmp_path / "a_seg.nii", LABEL[LESION], shifted(fine, [3, 3, 4]), unit="unknown")
+    task = scans.first_case(tmp_path)[1]
+    assert (task.grid_channel, task.spacing) == ("t2", (0.1, 0.1, 0.1))
+    assert scans.subject(tmp_path).class_counts[1] == LABEL.sum()
 
 
 def test_false_positives_beyond_a_cropped_truth_count(tmp_path):

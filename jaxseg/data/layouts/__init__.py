@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxseg.data import codings
-from jaxseg.data.cases import Case, Dataset, nifti_stem, patient_key
+from jaxseg.data.cases import Case, Dataset, nifti_stem, with_one_spelling
 from jaxseg.data.layouts import folders, identify, loose, manifest, nnunet
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
@@ -107,9 +107,7 @@ def _sorted(dataset: Dataset) -> Dataset:
     Ids name output files, so they must differ even where the file system ignores case.
     """
     unique: dict[str, Case] = {}
-    patients: dict[str, str] = {}
-    for case in sorted(dataset.cases, key=lambda case: (case.id, not case.channels)):
-        case = replace(case, patient=patients.setdefault(patient_key(case.patient), case.patient))
+    for case in with_one_spelling(sorted(dataset.cases, key=lambda case: (case.id, not case.channels))):
         first = unique.setdefault(case.id.casefold(), case)
         if first is case:
             continue
