@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,16 +62,9 @@ _GLIOMA_PARTS = {
 }
 
 
-@dataclass(frozen=True)
-class Painted(Coding):
-    """A coding whose predictions hold other values than its labels, by nnU-Net's `regions_class_order`."""
-
-    written: tuple[int, ...] = ()
-
-
 def as_written(coding: Coding) -> Coding:
     """The coding of predictions for labels in `coding`."""
-    if not isinstance(coding, Painted):
+    if not coding.written:
         return coding
     return _known(Coding(coding.name, coding.classes, coding.written, coding.regions))
 
@@ -236,7 +229,7 @@ def _painted(coding: Coding, regions: list[set[int]], order: Any, path: Path) ->
             'the value of another, so predictions keep the values of "labels"'
         )
         return coding
-    return Painted("dataset.json", coding.classes, coding.values, coding.regions, coding.ignore, written)
+    return replace(coding, name="dataset.json", written=written)
 
 
 def _glioma_values(regions: dict[str, set[int]]) -> tuple[int, ...] | None:

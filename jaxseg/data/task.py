@@ -32,6 +32,8 @@ class Coding:
     """What is scored: each region's name and its classes (not file values)."""
     ignore: int | None = None
     """The value in a file of voxels to leave out."""
+    written: tuple[int, ...] = ()
+    """The value in a prediction of each class, where nnU-Net's `regions_class_order` makes it another."""
 
 
 @dataclass(frozen=True)
