@@ -15,7 +15,7 @@ COMMANDS = {
 }
 
 
-def main() -> None:
+def _dispatch() -> int:
     parser = argparse.ArgumentParser(
         prog="jaxseg",
         description="3D brain-lesion segmentation. For research, not for clinical use.",
@@ -25,7 +25,11 @@ def main() -> None:
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see jaxseg COMMAND --help")
     args = parser.parse_args()
-    cli.command(args.command, args.arguments)
+    return cli.main_of(args.command)(args.arguments)
+
+
+def main() -> None:
+    cli.run(_dispatch)
 
 
 if __name__ == "__main__":

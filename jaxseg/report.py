@@ -1,4 +1,4 @@
 from jaxseg.commands import cli
 
 if __name__ == "__main__":
-    cli.command("report")
+    cli.run(cli.main_of("report"))

@@ -1,4 +1,4 @@
 from jaxseg.commands import cli
 
 if __name__ == "__main__":
-    cli.command("train")
+    cli.run(cli.main_of("train"))

@@ -91,5 +91,5 @@ def run(main: Callable[[], int | None]) -> NoReturn:
         sys.exit(130)
 
 
-def command(name: str, arguments: list[str] | None = None) -> NoReturn:
-    run(lambda: importlib.import_module(f"jaxseg.commands.{name}").main(arguments))
+def main_of(command: str) -> Callable[..., int]:
+    return importlib.import_module(f"jaxseg.commands.{command}").main

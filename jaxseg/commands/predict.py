@@ -25,7 +25,6 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
 
-    from jaxseg import config
     from jaxseg.data import codings
     from jaxseg.devices import progress, runtime
     from jaxseg.devices.parallel import Team
@@ -34,8 +33,12 @@ def main(argv: list[str] | None = None) -> int:
     from jaxseg.inference.segmenter import Segmenter
     from jaxseg.storage import models as stored
 
-    configs = tuple(config.load(name) for name in args.config)
-    models = [stored.load(path, configs) for path in args.model]
+    configs = []
+    if args.config:
+        from jaxseg import config  # Late: it brings the samplers and optimisers.
+
+        configs = [config.load(name) for name in args.config]
+    models = [stored.load(path, configs, verified=False) for path in args.model]
     jobs, maps = find_jobs(args.inputs, models[0].task, args.labels), [kind for kind in MAPS if getattr(args, kind)]
     for coding in dict.fromkeys(job.coding for job in jobs.values()):
         print(f"Labels: {codings.describe(coding)}", flush=True)
@@ -45,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
     most_devices = max(len(cases), 1)
     runtime.start(min(most_devices, runtime.cpu_devices_for_scans()))
     team = Team(Team.on_this_host().devices[:most_devices])
-    segmenter = Segmenter(models, team, args.mirror, bool(maps), raw=args.raw)
+    segmenter = Segmenter(list(map(stored.verify, models, args.model)), team, args.mirror, bool(maps), raw=args.raw)
     with progress.bar("predicting") as show, runtime.memory_advice("predict on a device with more memory"):
         batch.run(cases, segmenter, lambda done: show(done / len(cases), f"{done}/{len(cases)}"))
 

@@ -34,7 +34,7 @@ def save(model: Model, folder: Path) -> None:
         path.write_text(json.dumps({"format": migrations.FORMAT} | records.describe(bare), indent=1), encoding="utf-8")
 
 
-def load(path: Path, configs: Sequence[Any] = ()) -> Model:
+def load(path: Path, configs: Sequence[Any] = (), *, verified: bool = True) -> Model:
     """Open a run folder or its `model` folder. A user's own network is looked for in `configs`."""
     folder = path / "model" if (path / "model").is_dir() else path
     require((folder / "model.json").is_file(), f"{path}: no model.json here; is it the folder of a finished run?")
@@ -48,16 +48,21 @@ def load(path: Path, configs: Sequence[Any] = ()) -> Model:
             earlier = weights.pop("locator", None)
             stages.append(replace(stage, variables=weights))
             weights = earlier
-    for stage in stages:
-        # The folder holds no code, so only the answers can show that a config's network is still the same.
-        same = not stage.probe or np.allclose(_probe(stage, model), stage.probe, rtol=1e-3, atol=1e-3)
-        require(
-            same, f"{folder}: {type(stage.network).__name__} is not the network that was trained; its code has changed"
-        )
     run = folder.resolve().parent
     if model.roster is None and folder.resolve().name == "model" and (run / "config.json").is_file():
         model = replace(model, roster=migrations.roster(RunFolder(run).plan() or {}))
-    return replace(model, stages=tuple(reversed(stages)))
+    model = replace(model, stages=tuple(reversed(stages)))
+    return verify(model, path) if verified else model
+
+
+def verify(model: Model, path: Path) -> Model:
+    """A folder holds no code, so only answers show that a user's network is still the same. This starts the devices."""
+    for stage in model.stages:
+        same = not stage.probe or np.allclose(_probe(stage, model), stage.probe, rtol=1e-3, atol=1e-3)
+        require(
+            same, f"{path}: {type(stage.network).__name__} is not the network that was trained; its code has changed"
+        )
+    return model
 
 
 def _probe(stage: Stage, model: Model) -> tuple[float, ...]:

@@ -59,10 +59,9 @@ class RunFolder:
         with lock:
             if not self._plan.exists():
                 _write_json(self._plan, plan)
-            require(
-                (stored := (self.plan() or plan)["asked"]) == {key: plan["asked"][key] for key in stored},
-                f"{self.path} was taken by another run meanwhile",
-            )
+            stored = self.plan() or plan
+            same = plan.get("crop") or all(plan["asked"][key] == value for key, value in stored["asked"].items())
+            require(same, f"{self.path} was taken by another run meanwhile")
             try:
                 yield
             finally:
