@@ -21,7 +21,7 @@ from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import Subject, Task
 from jaxseg.devices import runtime
 from jaxseg.devices.parallel import Team
-from jaxseg.inference.segmenter import Segmenter
+from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.metrics.cohorts import COHORTS
 from jaxseg.metrics.masks import components
 from jaxseg.metrics.scores import score_case
@@ -63,15 +63,18 @@ def held_out(runs: Sequence[Path], data: Path) -> Iterator[tuple[Subject, Segmen
         yield from ((load_subject(case, model.task, dataset.coding), segmenter) for case in cases)
 
 
+def both_ways(raw: Segmentation, rule: Rule, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """The labels without the clean-up and with it, from one pass of the network."""
+    return raw.labels, rule.apply(raw.labels, lambda voxels: np.asarray(raw.probabilities)[*voxels.T], task)[0]
+
+
 def check_runs(runs: Sequence[Path], data: Path) -> None:
-    scores, survived, rng = defaultdict(list), defaultdict(list), np.random.default_rng(0)
+    scores: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    survived, rng = defaultdict(list), np.random.default_rng(0)
     for subject, segmenter in held_out(runs, data):
         task, rule = segmenter.models[0].task, segmenter.models[0].cleanup or Rule()
         pasted, balls = with_pasted(subject, task, rng)
-        plain, (raw, cleaned) = (
-            (found.labels, rule.apply(found.labels, lambda at, p=found.probabilities: p[*at.T], task)[0])
-            for _, found in segmenter.segment([subject, pasted])
-        )
+        plain, (raw, cleaned) = (both_ways(found, rule, task) for _, found in segmenter.segment([subject, pasted]))
         for name, labels in zip(("raw", "cleaned"), plain, strict=True):
             regions = score_case(subject.label, labels, task.coding, task.spacing, COHORTS["GLI"]).regions
             scores[name] += [(region["dice"], region["lesion_dice"]) for region in regions.values()]
