@@ -40,7 +40,7 @@ def trained_on(scan: Scan, patient: str, models: Sequence[Model]) -> bool | None
     """Whether any of the models was, or None if one does not know."""
     rosters = [model.roster for model in models if model.roster is not None]
     signature = identity.signature(scan.image, scan.brain) if rosters else None
-    if any(roster.knows(patient, signature) for roster in rosters):
+    if any(roster.knows(patient, signature, scan.id) for roster in rosters):
         return True
     return False if len(rosters) == len(models) else None
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from jaxseg.config import Config
+from jaxseg.data.task import Task
 from jaxseg.devices import runtime
 from jaxseg.devices.parallel import Team, on_leader
 from jaxseg.errors import require
@@ -15,28 +16,28 @@ _OVERLAP = 0.5
 
 
 def resolve(
-    config: Config, given: Collection[str], channels: int, brains: Sequence[Sequence[int]], sided: Mapping[int, str]
+    config: Config, given: Collection[str], task: Task, brains: Sequence[Sequence[int]], sided: Mapping[int, str]
 ) -> tuple[Config, list[str]]:
     """`given` are the keys that the user set, which stand. `sided` are the axes that labels tell apart, and why."""
     reasons: list[str] = []
     team = Team.for_batch(config.sampler.batch)
     if config.locator:
         own = [key.removeprefix("locator.config.") for key in given if key.startswith("locator.config.")]
-        first, reasons = resolve(config.locator.config, own, channels, brains, sided)
+        first, reasons = resolve(config.locator.config, own, task, brains, sided)
         config = replace(config, locator=replace(config.locator, config=first))
 
     anatomy, memory = (
-        sizing.anatomy(config.network, channels),
+        sizing.anatomy(config.network, task),
         on_leader(lambda: runtime.memory_bytes(team.local.devices)),
     )
-    needed, _ = sizing.step_bytes(config, anatomy, channels)
+    needed, _ = sizing.step_bytes(config, anatomy)
     require(
         needed < memory,
         f"this network's weights take about {needed / 1e9:,.0f} GB to train, and a device has {memory / 1e9:.0f}; "
         "lower network.widths",
     )
     if config.fit_sizes:
-        patch, batch = sizing.fit(config, brains, channels, len(team), _STEP_SHARE * memory)
+        patch, batch = sizing.fit(config, brains, task, len(team), _STEP_SHARE * memory)
         if (patch, batch) != (config.sampler.patch, config.sampler.batch):
             reasons.append("The patch and batch are lowered to fit the scans and the devices (fit_sizes).")
         config = replace(config, sampler=replace(config.sampler, patch=patch, batch=batch))

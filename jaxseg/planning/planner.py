@@ -26,7 +26,7 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
     """Every file is read here, so that a bad one stops the run before it trains."""
     asked, config = request.asked(origin), request.configured(origin)
     datasets, task, subjects = prepare_all(request)
-    signatures = {case: identity.signature(subject.image, subject.brain) for case, subject in subjects.items()}
+    signatures = {case: subject.signature for case, subject in subjects.items()}
     cases, reasons = patients.join([case for dataset in datasets for case in dataset.cases], signatures)
     whole = _digest([subjects[case] for case in sorted(subjects)])
 
@@ -35,7 +35,7 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
         splits.require_apart(train, val, f"{request.val} and {request.data}")
     if origin and origin.roster:
         named = {case.id: case.patient for dataset in datasets for case in dataset.cases}
-        seen = {case.patient for case in cases if origin.roster.knows(named[case.id], signatures[case.id])}
+        seen = {case.patient for case in cases if origin.roster.knows(named[case.id], signatures[case.id], case.id)}
         if unscored := [case.id for case in val if case.patient in seen]:
             reasons.append(
                 f"The starting model was trained on the patients of {len(unscored)} held-out cases, "
@@ -54,7 +54,7 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
     )
     sided = sides.sided_axes(training, task)
     brains = [subjects[case.id].brain.shape for case in datasets[0].cases]
-    config, chosen = choices.resolve(config, asked.settings, len(task.channels), brains, sided)
+    config, chosen = choices.resolve(config, asked.settings, task, brains, sided)
     by_fold = (request.fold or request.splits) and request.fold != "all"
     plan = Plan(
         asked,
@@ -140,9 +140,9 @@ def _fit(
 ) -> Fitted:
     own = set(plan.split["train"])
     names = [name for case in data.cases if case.id in own for name in (case.patient, plan.patients[case.id])]
-    roster = identity.Roster.of(names, [identity.signature(subject.image, subject.brain) for subject in training])
+    roster = identity.Roster.of(names, [subject.signature for subject in training])
     return Fitted(
-        plan.config.cleanup and plan.config.cleanup.fit(training, plan.task),
+        plan.config.cleanup.fit(training, plan.task) if plan.config.cleanup else None,
         sided,
         Profile.of([subject.traits for subject in training]),
         roster | origin.roster if origin and origin.roster else roster,

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxseg.config import Config
-from jaxseg.data.task import Shape
+from jaxseg.data.task import Shape, Task
 from jaxseg.inference import window
 from jaxseg.models import Act, Conv, Network
 from jaxseg.models.layers import variable_shapes
@@ -27,13 +27,13 @@ _STATE_COPIES = 8
 class Anatomy(NamedTuple):
     weights: int
     features: float
-    """The convolutions' outputs, for each voxel of the input."""
+    """The image's channels and the convolutions' outputs, for each voxel of the input."""
     normalises_each: bool
     """Whether statistics are taken over each input, so that its size matters."""
 
 
-def anatomy(network: Network, channels: int) -> Anatomy:
-    measuring = []
+def anatomy(network: Network, task: Task) -> Anatomy:
+    channels, classes, measuring = len(task.channels), len(task.coding.classes), []
 
     def capture(layer: nn.Module, _: str) -> bool:
         measuring.append(
@@ -41,30 +41,28 @@ def anatomy(network: Network, channels: int) -> Anatomy:
         )
         return isinstance(layer, Conv)
 
-    shapes = variable_shapes(network, channels, 4, capture_intermediates=capture, mutable=True)
+    shapes = variable_shapes(network, channels, classes, capture_intermediates=capture, mutable=True)
     weights, features = (
         sum(leaf.size for leaf in jax.tree.leaves(shapes.get(kind))) for kind in ("params", "intermediates")
     )
-    return Anatomy(weights, features / network.multiple**3, any(measuring))
+    return Anatomy(weights, features / network.multiple**3 + channels, any(measuring))
 
 
-def step_bytes(config: Config, shape: Anatomy, channels: int) -> tuple[float, float]:
+def step_bytes(config: Config, shape: Anatomy) -> tuple[float, float]:
     """An estimate of a device's memory for a step: what is fixed, and what each voxel of its patches adds."""
     dtype = choose_dtype(config.precision, jax.default_backend())
-    each_voxel = (shape.features + channels) * dtype.itemsize
+    each_voxel = shape.features * dtype.itemsize
     return _STATE_COPIES * 4 * shape.weights, _COPIES * each_voxel
 
 
-def fit(
-    config: Config, brains: Sequence[Sequence[int]], channels: int, devices: int, memory: float
-) -> tuple[Shape, int]:
+def fit(config: Config, brains: Sequence[Sequence[int]], task: Task, devices: int, memory: float) -> tuple[Shape, int]:
     """The patch and batch, given the shapes of the brains and the `memory` that each device has for a step.
 
     The patch shrinks to the median brain, and then along its longest side until two fit, or one on each device.
     The batch takes what memory is left. Dense training keeps its window.
     """
     sampler, multiple = config.sampler, config.network.multiple
-    fixed, each_voxel = step_bytes(config, anatomy(config.network, channels), channels)
+    fixed, each_voxel = step_bytes(config, anatomy(config.network, task))
     voxels = (memory - fixed) / each_voxel
     patch = np.minimum(sampler.patch, np.ceil(np.median(brains, 0) / multiple).astype(int) * multiple).tolist()
     least = -(-min(sampler.batch, 2) // devices)

@@ -13,13 +13,13 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from jaxseg.metrics.overlap import row_shares
 from jaxseg.reporting.comparison import Result, case_dice
 from jaxseg.reporting.runs import Record, Run
-from jaxseg.reporting.style import INK, class_colour, colour, legend, panels
+from jaxseg.reporting.style import INK, MOST_SHOWN, class_colour, colour, legend, panels
 
 _LINE_STYLES: dict[str, Literal["-", "--"]] = {"train": "-", "validation": "--"}
 
 
 def learning_curves(results: list[Result]) -> Figure:
-    regions = [name for name, _ in results[0].runs[0].task.coding.regions]
+    regions = [name for name, _ in results[0].runs[0].task.coding.regions[:MOST_SHOWN]]
     figure, axes = panels(1 + len(regions), columns=2, height=2.5)
     drawn = set()
     for index, result in enumerate(results):
@@ -46,9 +46,10 @@ def learning_curves(results: list[Result]) -> Figure:
 
 def dice_boxes(results: list[Result]) -> Figure:
     scores = [case_dice(result.runs) for result in results]
-    columns = min(len(scores[0]), 3)
-    figure, axes = panels(len(scores[0]), columns=columns, height=0.7 + 0.4 * len(results))
-    for panel, (ax, region) in enumerate(zip(axes, scores[0], strict=True)):
+    regions = [region for region in scores[0] if any(own[region] for own in scores)][:MOST_SHOWN]
+    columns = min(len(regions), 3)
+    figure, axes = panels(len(regions), columns=columns, height=0.7 + 0.4 * len(results))
+    for panel, (ax, region) in enumerate(zip(axes, regions, strict=True)):
         for index, by_region in enumerate(scores):
             values = list(by_region[region].values())
             ax.boxplot(
@@ -98,7 +99,11 @@ def voxel_shares(run: Run) -> Figure:
 def confusion_matrix(runs: list[Run]) -> Figure:
     classes = runs[0].task.coding.classes
     shares = row_shares(np.sum([counts for run in runs for counts in run.cases.values()], axis=0))
-    figure, (ax,) = panels(1, columns=1, height=0.6 + 0.5 * len(classes))
+    figure, (ax,) = panels(1, columns=1, height=0.6 + 0.5 * min(len(classes), MOST_SHOWN))
+    if len(classes) > MOST_SHOWN:
+        figure.colorbar(ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest"), ax=ax)
+        ax.set(xlabel="Predicted class, by number", ylabel="True")
+        return figure
     ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect=0.35)
     for (row, column), share in np.ndenumerate(shares):
         text = "–" if np.isnan(share) else f"{share:.4f}"

@@ -37,7 +37,7 @@ def examples(run: Run, slices: dict[str, Slice]) -> Figure:
     channel = _channel(task, preferred="flair")
     for (scan, truth, prediction), (rank, arrays) in zip(axes.reshape(-1, 3), slices.items(), strict=True):
         case, image = str(arrays["case"]), arrays["image"][..., channel]
-        scores = (f"{region} {dice(run.cases[case], classes):.2f}" for region, classes in task.coding.regions)
+        scores = (f"{region} {dice(run.cases[case], classes):.2f}" for region, classes in task.coding.regions[:3])
         _show_scan(scan, task, image)
         _show_labels(truth, task, image, arrays["label"])
         _show_labels(prediction, task, image, arrays["prediction"])

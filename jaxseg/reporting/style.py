@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 WIDTH = 10.0
 """Inches."""
+MOST_SHOWN = 12
+"""Regions that get a panel each, and classes that get a name in a figure. The page's tables have them all."""
 INK = "#333a44"
 
 RC_PARAMS: dict[Any, Any] = {
@@ -53,4 +55,5 @@ def panels(count: int, *, columns: int, height: float) -> tuple[Figure, np.ndarr
 
 
 def legend(figure: Figure, entries: dict[str, Artist]) -> None:
-    figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=min(len(entries), 5))
+    if len(entries) <= 3 * MOST_SHOWN:
+        figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=min(len(entries), 5))

@@ -88,13 +88,13 @@ def test_labels_that_tell_left_from_right_are_never_flipped(tmp_path):
     ("settings", "overlap"), [(["network=UNet"], 0.5), (["network=UNet", "network.norm=batch"], None), ([], None)]
 )
 def test_the_window_follows_from_the_norm(settings, overlap):
-    resolved, _ = choices.resolve(config.load("basass", settings), (), 4, [SHAPE], {})
+    resolved, _ = choices.resolve(config.load("basass", settings), (), phantoms.TASK, [SHAPE], {})
     assert resolved.window_overlap == overlap
 
 
 def test_a_network_that_no_device_holds_is_refused():
     with pytest.raises(UserError, match=r"lower network\.widths"):
-        choices.resolve(config.load("basass", ["network.widths=4096,4096,4096"]), (), 4, [SHAPE], {})
+        choices.resolve(config.load("basass", ["network.widths=4096,4096,4096"]), (), phantoms.TASK, [SHAPE], {})
 
 
 def test_check_prints_the_plan_of_the_config_that_it_is_given(phantom_folder, capsys):

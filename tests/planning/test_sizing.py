@@ -1,6 +1,7 @@
 import pytest
 
 from jaxseg import config
+from jaxseg.data.phantoms import TASK
 from jaxseg.planning import sizing
 from tests import support
 
@@ -13,26 +14,26 @@ UNET = config.load("unet", ["precision=bfloat16"])
     [
         (BRATS * 1000, 1, 40 * GB, ((128, 128, 128), 4)),
         (BRATS * 14, 1, 40 * GB, ((128, 128, 128), 2)),
-        (BRATS * 14, 4, 40 * GB, ((128, 128, 128), 4)),
+        (BRATS * 14, TASK, 40 * GB, ((128, 128, 128), 4)),
         ([(300, 300, 24), (280, 310, 30), (310, 290, 90)], 1, 40 * GB, ((128, 128, 32), 2)),
     ],
 )
 def test_sizes_follow_the_data(brains, devices, memory, expected):
-    assert sizing.fit(UNET, brains, 4, devices, memory) == expected
+    assert sizing.fit(UNET, brains, TASK, devices, memory) == expected
 
 
 def test_the_batch_and_then_the_patch_shrink_until_a_step_fits():
-    fixed, each_voxel = sizing.step_bytes(UNET, sizing.anatomy(UNET.network, 4), 4)
+    fixed, each_voxel = sizing.step_bytes(UNET, sizing.anatomy(UNET.network, TASK))
     voxels = []
     for memory in (40 * GB, 12 * GB, 6 * GB, 3 * GB):
-        (x, y, z), batch = sizing.fit(UNET, BRATS * 1000, 4, 1, memory)
+        (x, y, z), batch = sizing.fit(UNET, BRATS * 1000, TASK, 1, memory)
         voxels.append(batch * x * y * z)
         assert fixed + each_voxel * voxels[-1] <= memory and batch >= 2 and x % 32 == y % 32 == z % 32 == 0
     assert voxels == sorted(voxels, reverse=True) and voxels[-1] < voxels[0] / 4
 
 
 def test_sizes_never_grow():
-    assert sizing.fit(config.load("unet", ["sampler.patch=64", "sampler.batch=1"]), BRATS * 99, 4, 1, 99 * GB) == (
+    assert sizing.fit(config.load("unet", ["sampler.patch=64", "sampler.batch=1"]), BRATS * 99, TASK, 1, 99 * GB) == (
         (64,) * 3,
         1,
     )
@@ -52,5 +53,5 @@ def test_the_estimate_is_near_what_the_compiler_reserves():
     )
     trainer = support.trainer(small, train=support.subjects(1))
     compiled = trainer.mapped_advance.lower(*trainer.advance_arguments(1, 1)).compile()
-    fixed, each_voxel = sizing.step_bytes(small, sizing.anatomy(small.network, 4), 4)
+    fixed, each_voxel = sizing.step_bytes(small, sizing.anatomy(small.network, TASK))
     assert 0.8 < (fixed + each_voxel * 2 * 32**3) / compiled.memory_analysis().temp_size_in_bytes < 3

@@ -5,7 +5,10 @@ import pytest
 
 from jaxseg.commands import report
 from jaxseg.errors import UserError
+from jaxseg.reporting import charts
+from jaxseg.reporting.comparison import compare
 from jaxseg.reporting.page import write_report
+from jaxseg.reporting.runs import load_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
@@ -95,3 +98,16 @@ def test_the_page_cannot_replace_a_file_of_the_run(make_run):
     run = make_run()
     with pytest.raises(UserError, match=r"must end in \.html"):
         write_report([run], run / "config.json")
+
+
+def test_a_hundred_classes_fill_the_tables_and_not_the_figures(make_run, stroke, tmp_path):
+    names = tuple(f"part{index}" for index in range(100))
+    coding = replace(
+        stroke.coding,
+        classes=names,
+        values=tuple(range(100)),
+        regions=tuple((name, (k,)) for k, name in enumerate(names) if k),
+    )
+    write_report([run := make_run(task=replace(stroke, coding=coding))], tmp_path / "report.html")
+    assert "part99 3 0.700" in Page(tmp_path / "report.html").text
+    assert len(charts.dice_boxes(compare([load_run(run)])).axes) == 12
