@@ -1,3 +1,3 @@
 """3D brain-lesion segmentation in JAX and Flax."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
