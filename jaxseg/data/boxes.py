@@ -32,6 +32,10 @@ def union(boxes: Sequence[Box]) -> Box:
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*boxes, strict=True))
 
 
+def widened(box: Box, margin: int, shape: Sequence[int]) -> Box:
+    return tuple(slice(max(0, s.start - margin), min(n, s.stop + margin)) for s, n in zip(box, shape, strict=True))
+
+
 def within(inner: Box, outer: Box) -> Box:
     """`inner`, counted from the start of `outer`."""
     return tuple(slice(i.start - o.start, i.stop - o.start) for i, o in zip(inner, outer, strict=True))

@@ -45,7 +45,7 @@ _VISIT = re.compile(
 """Words that name a time point wherever they stand."""
 _TRAILING_VISIT = re.compile(
     r"""(?<=\d)
-    (?: [-_. ]? (?:[tvwmdy]|(?:fu|time|scan|study|exam|mri?|wk|mo|day|yr|year)[-_ ]?) \d\d?
+    (?: [-_. ]? (?:[tvwmdy]|(?:fu|time|run|scan|study|exam|mri?|wk|mo|day|yr|year)[-_ ]?) \d\d?
       | [-_. ] (?: bl | fu(?:\d+[a-z]?)? | pre | post | test | (?:mr_d|day[-_]?)\d+ | \d+(?:d|wk?|m|mo|y|yr)
                  | (?:19|20)\d\d[-_.]?[01]\d[-_.]?[0-3]\d ) )$""",
     re.IGNORECASE | re.VERBOSE,

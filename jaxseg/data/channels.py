@@ -48,18 +48,18 @@ def clean(volume: np.ndarray, name: str, preprocessing: Preprocessing) -> Channe
 
     exact, blank = background.at_corners(volume), background.on_faces(volume)
     volume[bad] = blank.value
-    mended = _mend(volume, blank, units)
+    mended = _mend(volume, blank, units, preprocessing.peaks)
     if preprocessing.mend or (blank == exact and not mended.damage):
         return mended
     volume[bad] = exact.value
     return Channel(*background.remove(volume, exact), units, mended.damage or ("an offset background",))
 
 
-def _mend(volume: np.ndarray, blank: background.Background, units: str) -> Channel:
+def _mend(volume: np.ndarray, blank: background.Background, units: str, peaks: bool) -> Channel:
     values, box = background.remove(volume, blank)
     if not values.size:
         return Channel()
-    damage = [HOT] if spikes.remove(values, blank.value) else []
+    damage = [HOT] if spikes.remove(values, blank.value, peaks) else []
     if damage:
         values, box = boxes.crop(values, box, values != 0)
     blurred = bool(values.size) and background.has_ringing(values)
@@ -69,6 +69,14 @@ def _mend(volume: np.ndarray, blank: background.Background, units: str) -> Chann
     if blurred or blank.ripple:
         damage.append("a faint background")
     return Channel(values, box, units, tuple(damage), blurred)
+
+
+def has_peaks(volume: np.ndarray) -> bool:
+    """Whether some of its tissue is bright enough to pass for hot voxels, and yet could be a lesion."""
+    blank = background.on_faces(volume)
+    values, _ = background.remove(np.where(np.isfinite(volume), volume, np.float32(blank.value)), blank)
+    spikes.remove(values, blank.value, peaks=True)
+    return spikes.remove(values, blank.value) > 0
 
 
 def with_kind(channel: Channel, name: str, preprocessing: Preprocessing) -> Channel:
@@ -116,7 +124,7 @@ def _most_tissue(channels: list[Channel]) -> float:
 
 def image_of(channels: Mapping[str, Channel], brain: np.ndarray, box: Box, preprocessing: Preprocessing) -> np.ndarray:
     arrays = [boxes.move(channel.values, channel.box, box) for channel in channels.values()]
-    image = intensities.standardise(arrays, brain, robust=preprocessing.mend)
+    image = intensities.standardise(arrays, brain, robust=preprocessing.mend and not preprocessing.peaks)
     for index, (name, array) in enumerate(zip(channels, arrays, strict=True)):
         window = preprocessing.window(name)
         if channels[name].values.size and not preprocessing.standardises(name):

@@ -87,6 +87,10 @@ class Gallery:
         self._signs = list(map(_signs, signatures))
         self._glimpses = _rows(np.concatenate([_signs(""), *self._signs])[_GLIMPSE])
         self._owners = np.repeat(np.arange(len(signatures)), list(map(len, self._signs)))
+        # Lesions drawn on one template are all alike, so a copy has to stand out from what is usual.
+        pairs = itertools.combinations(self._signs[:: 1 + len(signatures) // 16], 2)
+        shared = [np.mean(first * second) for first, second in pairs if first.size == second.size > 0]
+        self._alike = _ALIKE + (1 - _ALIKE) * (max(np.quantile(shared, 0.25), 0) if len(shared) >= 6 else 0)
 
     def copies(self, signature: str) -> list[int]:
         """The signatures that share with this one more than half of the channels of whichever has fewer.
@@ -99,7 +103,7 @@ class Gallery:
         near = (_rows(mirrored[_GLIMPSE]) @ self._glimpses.T).max(0, initial=0) > 0.6 * _ALIKE
         ours, found = _rows(mirrored), []
         for index in np.unique(self._owners[near]).tolist():
-            alike = (ours @ _rows(self._signs[index]).T >= _ALIKE).reshape(len(_MIRRORS), len(signs), -1)
+            alike = (ours @ _rows(self._signs[index]).T >= self._alike).reshape(len(_MIRRORS), len(signs), -1)
             shared = np.minimum(alike.any(1).sum(1), alike.any(2).sum(1)).max()
             if 2 * shared > min(alike.shape[1:]):
                 found.append(index)

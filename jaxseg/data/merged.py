@@ -1,7 +1,6 @@
 """A task with all of its lesion classes merged into one, for a cascade's first network."""
 
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 
@@ -13,21 +12,11 @@ def lesion_task(task: Task) -> Task:
     return replace(task, coding=CODINGS["binary"])
 
 
-class _Merged:
+def lesion_subject(subject: Subject) -> Subject:
     """A view, so that no array is copied or stays mapped."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self.class_counts = (subject.class_counts[0], sum(subject.class_counts[1:]))
+    def label() -> np.ndarray:
+        return np.where(subject.label == IGNORED, subject.label, np.minimum(subject.label, 1))
 
-    @property
-    def label(self) -> np.ndarray:
-        label = self._subject.label
-        return np.where(label == IGNORED, label, np.minimum(label, 1))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._subject, name)
-
-
-def lesion_subject(subject: Subject) -> Subject:
-    return cast(Subject, _Merged(subject))
+    counts = subject.class_counts[0], sum(subject.class_counts[1:])
+    return replace(subject, image=lambda: subject.image, brain=lambda: subject.brain, label=label, class_counts=counts)

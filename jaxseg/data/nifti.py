@@ -52,20 +52,11 @@ class LabelFile:
     path: Path
     values: np.ndarray
     """Integers, in the file's own axis order."""
-    affine: np.ndarray
-    coding: Coding | None = None
+    grid: Grid
+    coding: Coding | None
     """The coding that `write` recorded, if any."""
-    note: dict[str, Any] | None = None
-    readings: tuple[np.ndarray, ...] = ()
-    doubts: tuple[str, ...] = ()
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(self.values.shape, self.affine, self.readings)
-
-    @property
-    def spacing(self) -> tuple[float, float, float]:
-        return self.grid.spacing
+    note: dict[str, Any]
+    doubts: tuple[str, ...]
 
 
 @contextmanager
@@ -93,9 +84,10 @@ class _HeaderStream(ImageOpener):
         return super().read(size)
 
 
-def read_header(path: Path, volumes: int = 1) -> Header:
-    """Check that `path` claims to hold that many 3D volumes, of a sane size and position."""
-    return _checked(_load(path), path, volumes)
+def read_header(path: Path, volumes: int | None = 1) -> Header:
+    """Check that `path` claims to hold that many 3D volumes, or any number, of a sane size and position."""
+    image = _load(path)
+    return _checked(image, path, volumes or math.prod(image.shape[3:]))
 
 
 def is_series(path: Path) -> bool:
@@ -193,36 +185,36 @@ def _volumes(header: Header) -> Iterator[np.ndarray]:
 
 
 def read_labels(path: Path) -> LabelFile:
-    """A label file, with the coding that `write` recorded in it.
-
-    A built-in coding is named in the header's `descrip`. Any other is stored whole, as JSON in a comment extension
-    of the header, which other readers skip.
-    """
     return labels_of(read_header(path))
 
 
 def labels_of(header: Header) -> LabelFile:
     (values,) = _volumes(header)
-    return LabelFile(
-        header.path,
-        whole_numbers(values, header.path),
-        header.grid.affine,
-        recorded_coding(header),
-        recorded_note(header),
-        header.grid.readings,
-        header.doubts,
-    )
+    values = whole_numbers(values, header.path)
+    return LabelFile(header.path, values, header.grid, recorded_coding(header), recorded_note(header), header.doubts)
 
 
 def recorded_coding(header: Header) -> Coding | None:
-    fields = header.image.header
-    for extension in fields.extensions:
-        if extension.get_code() == 6 and (content := extension.get_content()).startswith(_MARK):
-            try:
-                return records.restore(Coding, json.loads(content.removeprefix(_MARK).rstrip(b"\0")))
-            except (KeyError, TypeError, ValueError) as error:
-                raise UserError(f"{header.path}: the label coding in its header is damaged") from error
-    return next((known for name, known in CODINGS.items() if fields["descrip"].item() == _MARK + name.encode()), None)
+    """A built-in coding is named in `descrip`. Any other is JSON in a comment extension, which other readers skip."""
+    if comment := _comment(header, _MARK):
+        try:
+            return records.restore(Coding, json.loads(comment))
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{header.path}: the label coding in its header is damaged") from error
+    described = header.image.header["descrip"].item()
+    return next((known for name, known in CODINGS.items() if described == _MARK + name.encode()), None)
+
+
+def recorded_note(header: Header) -> dict[str, Any]:
+    """The `note` that `write` was given."""
+    with suppress(ValueError):
+        return json.loads(_comment(header, _NOTE))
+    return {}
+
+
+def _comment(header: Header, start: bytes) -> bytes:
+    comments = (extension.get_content() for extension in header.image.header.extensions if extension.get_code() == 6)
+    return next((text.removeprefix(start).rstrip(b"\0") for text in comments if text.startswith(start)), b"")
 
 
 def on_one_grid(truth: LabelFile, prediction: LabelFile) -> tuple[LabelFile, LabelFile]:
@@ -233,28 +225,18 @@ def on_one_grid(truth: LabelFile, prediction: LabelFile) -> tuple[LabelFile, Lab
             break
     else:
         raise UserError(f"{prediction.path} and {truth.path} are on different grids:{grids}")
-    values = placed[1]
-    same_corner = np.array_equal(guest.affine, host.affine) and np.less(guest.values.shape, values.shape).all()
+    values, own, other = placed[1], host.grid, guest.grid
+    same_corner = np.array_equal(other.affine, own.affine) and np.less(other.shape, own.shape).all()
     if same_corner and values.any() and host.values.any() and not host.values[values != 0].any():
         raise UserError(f"{guest.path}: seems to have been cropped without moving its origin:{grids}")
 
     # Where one of them has lost the unit, the right voxel is the one that is nearer to a scanner's.
-    scales = 1.0, lattice.unit_ratio(host.affine, guest.affine)
-    scale = min(scales, key=lambda scale: abs(math.log(scale * min(host.spacing) / _USUAL_VOXEL_MM)))
-    affine = np.diag([scale, scale, scale, 1]) @ host.affine
-    placed_host = replace(host, affine=affine, readings=(), doubts=host.doubts if scale == 1 else ())
-    placed_guest = replace(guest, values=values, affine=affine, readings=())
-    _rely_on(placed_host)
-    return (placed_host, placed_guest) if host is truth else (placed_guest, placed_host)
-
-
-def recorded_note(header: Header) -> dict[str, Any] | None:
-    """The `note` that `write` was given."""
-    for extension in header.image.header.extensions:
-        if extension.get_code() == 6 and (content := extension.get_content()).startswith(_NOTE):
-            with suppress(ValueError):
-                return json.loads(content.removeprefix(_NOTE).rstrip(b"\0"))
-    return None
+    scales = 1.0, lattice.unit_ratio(own.affine, other.affine)
+    scale = min(scales, key=lambda scale: abs(math.log(scale * min(own.spacing) / _USUAL_VOXEL_MM)))
+    grid = Grid(own.shape, np.diag([scale, scale, scale, 1]) @ own.affine)
+    both = replace(host, grid=grid, doubts=host.doubts * (scale == 1)), replace(guest, values=values, grid=grid)
+    _rely_on(both[0])
+    return both if host is truth else both[::-1]
 
 
 def image_of(

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,12 +11,12 @@ from itertools import islice
 import numpy as np
 from jaxtyping import Bool, Float16
 
-from jaxseg.data import boxes, hounsfield, lattice, nifti, resampling
+from jaxseg.data import boxes, files, hounsfield, lattice, nifti, resampling
 from jaxseg.data.boxes import Box
 from jaxseg.data.cases import CHANNELS, Case, Dataset
-from jaxseg.data.channels import HOT, Channel, brain_of, clean, image_of, with_kind
+from jaxseg.data.channels import HOT, Channel, brain_of, clean, has_peaks, image_of, with_kind
 from jaxseg.data.grids import Grid, check_size
-from jaxseg.data.preprocessing import Preprocessing, Window
+from jaxseg.data.preprocessing import BEFORE_FORMAT_3, Preprocessing, Window
 from jaxseg.data.task import IGNORED, Subject, Task
 from jaxseg.data.traits import Traits
 from jaxseg.errors import UserError
@@ -90,26 +90,36 @@ def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
     grid_channel = max(dataset.channels, key=lambda name: votes[name])
     grids = [read_headers(case, [grid_channel])[grid_channel].grid for case in cases]
     x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
-    scalings = {name: dataset.normalisations.get(name) or _recognise(cases, name) for name in dataset.channels}
-    preprocessing = Preprocessing(
-        windows=tuple(Window(name) for name, scaling in scalings.items() if scaling == "ct"),
-        unscaled=tuple(name for name, scaling in scalings.items() if scaling == "none"),
-    )
-    spacing = x, y, z
+    preprocessing = _recognise(cases[:: max(1, len(cases) // 3)][:3], dataset)
     return Task(
-        dataset.channels, dataset.coding, spacing, grid_channel, preprocessing, dataset.overruled, dataset.numbered
+        dataset.channels, dataset.coding, (x, y, z), grid_channel, preprocessing, dataset.overruled, dataset.numbered
     )
 
 
-def _recognise(cases: Sequence[Case], name: str) -> str | None:
-    """Gives "ct" if most of three cases hold Hounsfield units in a channel that is not named as MRI."""
-    votes = []
-    for case in () if name in CHANNELS else cases[:: max(1, len(cases) // 3)][:3]:
-        with suppress(UserError):  # a damaged file is reported when its case is prepared
-            volumes = nifti.read_volumes(read_headers(case, [name])[name])
-            volume = next(islice(volumes, list(case.channels).index(name) if case.stacked else 0, None))
-            votes.append(hounsfield.likeness(boxes.sample(volume)) == "ct")
-    return "ct" if 2 * sum(votes) > len(votes) else None
+def _recognise(sample: Sequence[Case], dataset: Dataset) -> Preprocessing:
+    """What the data set declares, and what most of a few cases show: Hounsfield units, or lesions as bright peaks."""
+
+    def usual(name: str, test: Callable[[np.ndarray], bool], fewest: int) -> bool:
+        votes = []
+        for case in sample:
+            with suppress(UserError):  # a damaged file is reported when its case is prepared
+                volumes = nifti.read_volumes(read_headers(case, [name])[name])
+                votes.append(test(next(islice(volumes, list(case.channels).index(name) * case.stacked, None))))
+            if votes.count(False) == 2:
+                break
+        return sum(votes) >= fewest and 2 * sum(votes) > len(votes)
+
+    scalings = dict(dataset.normalisations)
+    for name in set(dataset.channels) - {*scalings, *CHANNELS}:
+        if usual(name, lambda volume: hounsfield.likeness(boxes.sample(volume)) == "ct", 1):
+            scalings[name] = "ct"
+    with ThreadPoolExecutor(files.cores()) as pool:
+        peaks = any(pool.map(lambda name: usual(name, has_peaks, 2), set(dataset.channels) - set(scalings)))
+    return Preprocessing(
+        peaks=peaks,
+        windows=tuple(Window(name) for name in dataset.channels if scalings.get(name) == "ct"),
+        unscaled=tuple(name for name in dataset.channels if scalings.get(name) == "none"),
+    )
 
 
 def fit_task(task: Task, training: Sequence[Subject]) -> Task:
@@ -124,7 +134,14 @@ def fit_task(task: Task, training: Sequence[Subject]) -> Task:
     # Where it is usual for only some channels to be stripped, the skull in the others is meant to be seen.
     usual = 2 * sum(subject.traits.partly_stripped for subject in training) > len(training)
     strip = task.preprocessing.strip and not usual
-    return replace(task, preprocessing=replace(task.preprocessing, windows=windows, strip=strip))
+    # A lesion that fills its brain stands in faint tissue, which was taken for background.
+    mend = task.preprocessing.mend and 10 * sum(map(_is_all_lesion, training)) <= len(training)
+    return replace(task, preprocessing=replace(task.preprocessing, windows=windows, strip=strip, mend=mend))
+
+
+def _is_all_lesion(subject: Subject) -> bool:
+    healthy, *lesions = subject.class_counts
+    return sum(lesions) > 9 * healthy and sum(lesions) > 0.9 * int(subject.brain.sum())
 
 
 def read_headers(case: Case, channels: Sequence[str]) -> dict[str, nifti.Header]:
@@ -204,12 +221,12 @@ def _load(
     placed = {}
     for way in ways:
         channel = clean(volume if way is ways[-1] else volume.copy("K"), name, way)
-        if channel.damage and not way.mend:
+        if channel.damage and way == BEFORE_FORMAT_3:
             _log.warning(
                 f"{header.path}: has {' and '.join(channel.damage)}, which this model's preprocessing does not remove, "
                 "so the result may be wrong; a model that is trained or fine-tuned with this release removes it"
             )
-        elif HOT in channel.damage:
+        elif HOT in channel.damage and way.mend:
             _log.warning(f"{header.path}: has {HOT}, which are given their neighbours' values")
         if channel.values.size:
             channel = with_kind(_place(channel, frame, header), name, way)

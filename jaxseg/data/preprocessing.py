@@ -26,6 +26,8 @@ class Preprocessing:
 
     mend: bool = True
     """Whether a faint background and hot voxels are removed first."""
+    peaks: bool = False
+    """Whether the scans' very bright voxels are lesions, so that only values that no scanner gives are hot."""
     strip: bool = True
     """Whether channels that are skull-stripped give the brain to those that are not."""
     windows: tuple[Window, ...] = ()
@@ -40,8 +42,8 @@ class Preprocessing:
     def summary(self, channels: Sequence[str]) -> str:
         parts = []
         if names := ", ".join(filter(self.standardises, channels)):
-            mended = ", without faint background or hot voxels" if self.mend else ""
-            parts.append(f"{names} standardised in each scan{mended}")
+            hot = ", but with their bright peaks" if self.peaks else " or hot voxels"
+            parts.append(f"{names} standardised in each scan" + f", without faint background{hot}" * self.mend)
         for window in self.windows:
             fitted = f"{window.low:g} to {window.high:g} HU, as (HU - {window.centre:g}) / {window.unit:g}"
             parts.append(f"{window.channel} {'in Hounsfield units' if window.provisional else fitted}")

@@ -67,16 +67,18 @@ def tissue(array: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.nd
 def labels(classes: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """The class with the greatest interpolated share: smoother than the nearest voxel's, and never a new one."""
     result, best = np.zeros(shape, np.uint8), np.zeros(shape, np.float32)
-    for value in np.unique(classes):
-        share = linear((classes == value).view(np.uint8), matrix, shape)
-        np.copyto(result, value, where=share >= best)
-        np.maximum(best, share, out=best)
+    for value, found in enumerate(ndimage.find_objects(classes + np.int16(1))):
+        if found:
+            source = boxes.widened(found, 1, classes.shape)
+            box, between = window(matrix, source, shape)
+            share = linear((classes[source] == value).view(np.uint8), between, boxes.shape_of(box))
+            result[box][(share >= best[box]) & (share > 0)] = value
+            np.maximum(best[box], share, out=best[box])
     return result
 
 
 def lesions(classes: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Box]:
     """Resample only the box around the lesions, with a margin of background, and give its box in `shape`."""
-    found = boxes.bounding(classes != 0) or boxes.whole((1, 1, 1))
-    source = tuple(slice(max(0, s.start - 1), min(n, s.stop + 1)) for s, n in zip(found, classes.shape, strict=True))
+    source = boxes.widened(boxes.bounding(classes != 0) or boxes.whole((1, 1, 1)), 1, classes.shape)
     box, matrix = window(matrix, source, shape)
     return labels(np.ascontiguousarray(classes[source]), matrix, boxes.shape_of(box)), box

@@ -13,8 +13,11 @@ _MOST = 5000
 _INTEGER_LIMITS = np.array([-32768, -32767, 32767, 65535], np.float32)
 
 
-def remove(volume: np.ndarray, offset: float = 0) -> int:
-    """Give each hot voxel its neighbours' median, and count them. `volume` is a scan less its background `offset`."""
+def remove(volume: np.ndarray, offset: float = 0, peaks: bool = False) -> int:
+    """Give each hot voxel its neighbours' median, and count them. `volume` is a scan less its background `offset`.
+
+    With `peaks`, only absurd and saturated values are hot.
+    """
     sizes = abs(boxes.sample(volume))
     sizes = sizes[sizes > 0.1 * background.typical(sizes)]
     if not sizes.size:
@@ -34,12 +37,15 @@ def remove(volume: np.ndarray, offset: float = 0) -> int:
     alone = size[hot] / 3 > around[:, -4]  # a few of its neighbours may be hot as well
     hot[hot] = alone & (extreme[hot] | (around[:, -1] < 0.02 * bright))
     if (absurd := size > 200 * bright).any():  # with the rings that resampling has spread it into
-        hot |= (size > 3 * bright) & (KDTree(at[absurd]).query(at, distance_upper_bound=8)[0] < 8)
+        absurd = (size > 3 * bright) & (KDTree(at[absurd]).query(at, distance_upper_bound=8)[0] < 8)
+        hot |= absurd
     # A clump is hot if a gap parts it from all tissue.
     for suspect, gap in ((size > 20 * bright, 3), (saturated, 1.5)):
         ranked = np.sort(np.append(size[~hot], 1.5 * bright))
         beyond = ranked[1:][ranked[1:] > gap * ranked[:-1]]
         hot |= suspect & (size >= beyond.min(initial=np.inf))
+    if peaks:
+        hot &= absurd | saturated
     if hot.sum() > _MOST:
         return 0
     _fill(volume, at[hot])

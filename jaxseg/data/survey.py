@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,12 +19,11 @@ from jaxseg.errors import UserError
 class Survey:
     dataset: Dataset
     """Its coding is None if there are no labels, or if it cannot be decided."""
-    task: Task | None = None
-    grids: dict[str, Counter[str]] = field(default_factory=dict)
+    grids: dict[str, Counter[str]]
     """For each channel, how many cases have each grid."""
-    class_counts: list[tuple[int, ...]] = field(default_factory=list)
+    class_counts: list[tuple[int, ...]]
     """One entry for each sound, labelled case."""
-    problems: list[str] = field(default_factory=list)
+    problems: list[str]
 
 
 @contextmanager
@@ -32,8 +31,7 @@ def _noting(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if str(error) not in problems:
-            problems.append(str(error))
+        problems.append(str(error))
 
 
 def survey(path: Path, coding: str | None = None, on_done: Callable[[int], None] = lambda total: None) -> Survey:
@@ -41,56 +39,45 @@ def survey(path: Path, coding: str | None = None, on_done: Callable[[int], None]
     dataset = layouts.discover(path, labelled=True)
     if not dataset.channels:
         raise layouts.no_scans(path)
-    result = Survey(replace(dataset, coding=None), grids={name: Counter() for name in dataset.channels})
+    problems: list[str] = []
+    grids: dict[str, Counter[str]] = {name: Counter() for name in dataset.channels}
     labelled = coding is not None or any(case.label for case in dataset.cases)
+    declared, dataset = dataset, replace(dataset, coding=None)
     if labelled:
-        with _noting(result.problems):
-            result.dataset = layouts.with_coding(dataset, path, coding)
+        with _noting(problems):
+            dataset = layouts.with_coding(declared, path, coding)
 
     sound = []
     for case in dataset.cases:
-        with _noting([]):  # reported with the case's other problems below
+        with suppress(UserError):  # reported with the case's other problems below
             for name, header in prepare.read_headers(case, dataset.channels).items():
-                result.grids[name][header.grid.summary()] += 1
+                grids[name][header.grid.summary()] += 1
             if case.label:
                 nifti.read_header(case.label)
             sound.append(case)
-    if sound:
-        # The scans can be checked without a coding, so any will do in place of one.
-        result.task = prepare.plan_task(
-            sound, replace(result.dataset, coding=result.dataset.coding or codings.CODINGS["binary"])
-        )
-    loadable = []
+    # The scans can be checked without a coding, so any will do in place of one.
+    coded = replace(dataset, coding=dataset.coding or codings.CODINGS["binary"])
+    task, loadable = prepare.plan_task(sound, coded) if sound else None, {}
     for case in sound:
-        with _noting(result.problems):
-            assert result.task is not None
-            prepare.frame_of(case, result.task)
-            loadable.append(case)
+        with _noting(problems):
+            assert task is not None
+            prepare.frame_of(case, task)
+            loadable[case.id] = case
 
-    if result.task and result.dataset.coding and len(loadable) == len(dataset.cases):
-        with _noting([]):  # It stops at the first problem. They are all found below.
-            done = partial(on_done, len(loadable))
+    if task and dataset.coding and len(loadable) == len(dataset.cases):
+        with suppress(UserError):  # It stops at the first problem. They are all found below.
             # Prepared anew, so that each notice is given again; the planner and training then find them ready.
-            subjects = cache.prepare(loadable, result.task, result.dataset.coding, done, reuse=False)
-            result.class_counts = [subject.class_counts for subject in subjects]
-            return result
+            subjects = cache.prepare(sound, task, dataset.coding, partial(on_done, len(sound)), reuse=False)
+            return Survey(dataset, grids, [subject.class_counts for subject in subjects], problems)
 
-    ids = {case.id for case in loadable}
-    pool = ThreadPoolExecutor(cache.worker_count(loadable, result.task) if result.task else 1)
-    try:
-        jobs = [
-            pool.submit(_examine, case, result.dataset, result.task if case.id in ids else None)
-            for case in dataset.cases
-        ]
-        for case, job in zip(dataset.cases, jobs, strict=True):
-            counts, problems = job.result()
-            result.problems += case.problems(dataset.channels, labelled=labelled) + problems
-            result.class_counts += [counts] if counts else []
-            on_done(len(jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    result.problems = list(dict.fromkeys(result.problems))
-    return result
+    class_counts = []
+    with ThreadPoolExecutor(cache.worker_count(list(loadable.values()), task) if task else 1) as pool:
+        examined = pool.map(lambda case: _examine(case, dataset, task if case.id in loadable else None), dataset.cases)
+        for case, (counts, found) in zip(dataset.cases, examined, strict=True):
+            problems += case.problems(dataset.channels, labelled=labelled) + found
+            class_counts += [counts] if counts else []
+            on_done(len(dataset.cases))
+    return Survey(dataset, grids, class_counts, list(dict.fromkeys(problems)))
 
 
 def _examine(case: Case, dataset: Dataset, task: Task | None) -> tuple[tuple[int, ...], list[str]]:

@@ -142,9 +142,10 @@ class Folder:
 
 
 def _belongs(map_path: Path, mask: File | None) -> bool:
-    if mask is None or not mask.is_ours:
-        return False
-    return stamps.note_of_map(map_path).get("mask") == mask.note.get("checksum")
+    with suppress(UserError):
+        described = nifti.recorded_note(nifti.read_header(map_path, volumes=None)).get("mask")
+        return mask is not None and mask.is_ours and described == mask.note.get("checksum")
+    return False
 
 
 def _same(mask: File, other: Path) -> bool:

@@ -38,11 +38,13 @@ def _doubts(scan: Scan, model: Model) -> list[str]:
 
 def trained_on(scan: Scan, patient: str, models: Sequence[Model]) -> bool | None:
     """Whether any of the models was, or None if one does not know."""
-    rosters = [model.roster for model in models if model.roster is not None]
-    signature = identity.signature(scan.image, scan.brain) if rosters else None
-    if any(roster.knows(patient, signature, scan.id) for roster in rosters):
-        return True
-    return False if len(rosters) == len(models) else None
+    signatures, answers = {}, []
+    for model in models:
+        way, view = model.task.preprocessing, scan.seen_by(model.task)  # A CT's signature depends on the window.
+        if model.roster and way not in signatures:
+            signatures[way] = identity.signature(view.image, view.brain)
+        answers.append(model.roster and model.roster.knows(patient, signatures[way], scan.id))
+    return any(answers) or (None if None in answers else False)
 
 
 def tell_removed(scan: Scan, removed: Sequence[Removed]) -> list[dict[str, Any]]:

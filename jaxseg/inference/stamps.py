@@ -2,13 +2,10 @@
 
 import enum
 import io
-import math
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 from isal import igzip, isal_zlib
 
@@ -51,8 +48,8 @@ def write(path: Path, array: np.ndarray, like: nifti.Header, coding: Coding | No
 
 def examine(path: Path, is_mask: bool = True) -> File:
     try:
-        header = _header(path)
-        coding, note = nifti.recorded_coding(header), nifti.recorded_note(header) or {}
+        header = nifti.read_header(path, volumes=None)
+        coding, note = nifti.recorded_coding(header), nifti.recorded_note(header)
         with path.open("rb") as file:
             if not note and (coding or not is_mask) and file.read(len(_GZIP_OF_0_2)) == _GZIP_OF_0_2:
                 return File(path, State.UNVERIFIED, coding)
@@ -63,18 +60,6 @@ def examine(path: Path, is_mask: bool = True) -> File:
         raise
     except Exception:  # Whatever cannot be read is not for us to replace.
         return File(path, State.UNMARKED)
-
-
-def note_of_map(path: Path) -> dict[str, Any]:
-    """Without reading the voxels."""
-    with suppress(Exception):
-        return nifti.recorded_note(_header(path)) or {}
-    return {}
-
-
-def _header(path: Path) -> nifti.Header:
-    volumes = math.prod(nibabel.Nifti1Image.from_filename(path).shape[3:]) if nifti.is_series(path) else 1
-    return nifti.read_header(path, volumes)
 
 
 def _checksum(stream: Any) -> str:

@@ -12,9 +12,7 @@ Mask = Bool[np.ndarray, "x y z"]
 def bounding_box(mask: Mask, margin: int = 0) -> boxes.Box:
     """The smallest box that holds the mask, widened by `margin` within the array. Empty if the mask is."""
     box = boxes.bounding(mask)
-    if box is None:
-        return boxes.whole((0, 0, 0))
-    return tuple(slice(max(side.start - margin, 0), side.stop + margin) for side in box)
+    return boxes.widened(box, margin, mask.shape) if box else boxes.whole((0, 0, 0))
 
 
 def components(mask: Mask) -> tuple[Int[np.ndarray, "x y z"], Int[np.ndarray, " number"]]:

@@ -63,9 +63,8 @@ def score_pairs(
         truth, prediction = nifti.read_labels(pair.truth), nifti.read_labels(pair.prediction)
         used = prediction_coding or prediction.coding or coding
         cohort = COHORTS[cohorts[pair.case]] if pair.case in cohorts else None
-        stamp = (prediction.note or {}).get("trained_on")
-        trained_on = stamp if isinstance(stamp, bool) else None
-        return ScoredPair(pair.case, score_files(truth, prediction, coding, used, cohort), used, trained_on)
+        scores, stamp = score_files(truth, prediction, coding, used, cohort), prediction.note.get("trained_on")
+        return ScoredPair(pair.case, scores, used, stamp if isinstance(stamp, bool) else None)
 
     # Threads suffice: decompression and the KD-trees release the GIL.
     with ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as pool:
@@ -73,16 +72,13 @@ def score_pairs(
 
 
 def score_files(
-    truth: nifti.LabelFile,
-    prediction: nifti.LabelFile,
-    coding: Coding,
-    prediction_coding: Coding,
-    cohort: Cohort | None,
+    truth: nifti.LabelFile, prediction: nifti.LabelFile, coding: Coding, used: Coding, cohort: Cohort | None
 ) -> CaseScores:
+    """`coding` is the truth's, and `used` the prediction's."""
     truth, prediction = nifti.on_one_grid(truth, prediction)
     true_classes = codings.decode(truth.values, coding, truth.path)
-    predicted = _predicted_classes(prediction.values, prediction_coding, coding, prediction.path)
-    return score_case(true_classes, predicted, coding, truth.spacing, cohort)
+    predicted = _predicted_classes(prediction.values, used, coding, prediction.path)
+    return score_case(true_classes, predicted, coding, truth.grid.spacing, cohort)
 
 
 def _predicted_classes(values: np.ndarray, coding: Coding, truth_coding: Coding, source: Path) -> np.ndarray:

@@ -21,7 +21,10 @@ def found(root, labelled=True):
 
 @pytest.mark.parametrize(
     "lesion",
-    ["label-L_mask", "T2w_lesion-manual", "T2w_label-lesion_seg", "label-tumor_mask", "desc-lesion_dseg", "lesion-msk"],
+    [
+        *("label-L_mask", "T2w_lesion-manual", "T2w_label-lesion_seg", "label-tumor_mask", "desc-lesion_dseg"),
+        *("lesion-msk", "T2w_lesionmask"),
+    ],
 )
 def test_the_lesions_mask_is_taken_from_among_the_organs(tmp_path, caplog, lesion):
     others = ["T2w_label-SC_seg", "T2w_seg", "desc-brain_mask", "mask", "dseg", "hemi-L_mask", "label-L_probseg"]
@@ -31,7 +34,9 @@ def test_the_lesions_mask_is_taken_from_among_the_organs(tmp_path, caplog, lesio
     assert f"taking masks like sub-stroke1_{lesion}" in caplog.text
 
 
-@pytest.mark.parametrize("organ", ["label-SC_seg", "desc-brain_mask", "desc-brain_msk", "desc-aseg_dseg", "mask"])
+@pytest.mark.parametrize(
+    "organ", ["label-SC_seg", "T2w_brain_seg", "desc-brain_mask", "desc-brain_msk", "desc-aseg_dseg", "mask"]
+)
 def test_an_organs_mask_never_stands_in(tmp_path, organ):
     write(tmp_path, "sub-1_T2w", f"sub-1_{organ}")
     with pytest.raises(UserError, match=f"{organ}.nii is not named as a lesion's"):

@@ -13,6 +13,7 @@ import pytest
 
 from jaxseg.data import cache, eviction, identity
 from jaxseg.data.codings import CODINGS
+from jaxseg.data.prepare import plan_task
 from jaxseg.data.survey import survey
 from jaxseg.errors import UserError
 from tests.data import scans
@@ -165,4 +166,5 @@ def test_a_survey_fills_the_cache_and_repeats_its_notices(tmp_path, caplog, monk
         found = survey(tmp_path / "data")
         assert "NaN" in caplog.text
     monkeypatch.setattr(cache, "load_subject", None)
-    assert cache.prepare(found.dataset.cases, found.task, found.task.coding)[0].class_counts == found.class_counts[0]
+    task = plan_task(found.dataset.cases, found.dataset)
+    assert cache.prepare(found.dataset.cases, task, task.coding)[0].class_counts == found.class_counts[0]

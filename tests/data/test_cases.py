@@ -7,7 +7,7 @@ from jaxseg.planning import patients
 PEOPLE = [
     "P01 P01_tp1 P01_tp2 p01-TP3 P01tp4 tp5_P01 P01_timepoint_2 P01_ses-pre P01_visit2 P01_V3 P01_t0 P01_2 P01_2021",
     "P02_baseline P02_followup P02_follow-up2 P02_FU1 P02_pre P02_post-op P02_6mo P02_M12 P02_20200131 P02_2021-03-04",
-    "P011_tp1",
+    "P011_tp1 P011_run2",
     "smith_visit1 Smith_visit2",
     "Patient-001_week-000-1 Patient-001_week-044",
     "Brats17_TCIA_201_1 Brats18_TCIA01_201_1 BraTS19_TCIA01_201_1",

@@ -97,7 +97,7 @@ def test_a_label_that_lost_its_unit_takes_the_others(tmp_path, size, unit, lost)
     files = save(tmp_path / "a.nii", LABEL, affine, unit=unit), save(tmp_path / "b.nii", LABEL, affine, unit=lost)
     for pair in (files, files[::-1]):
         for file in paired(*pair):
-            assert file.spacing == pytest.approx((size * TO_MM[unit],) * 3)
+            assert file.grid.spacing == pytest.approx((size * TO_MM[unit],) * 3)
             np.testing.assert_array_equal(file.values, LABEL)
 
 

@@ -66,10 +66,15 @@ def test_numbers_follow_the_training_datas_order_and_not_the_models(tmp_path):
     assert found(tmp_path / "new", model(*scans.CHANNELS)) == {"x": "x_0000 x_0001 x_0002 x_0003"}
 
 
+def test_without_a_recorded_order_numbers_follow_the_models_and_it_is_said(tmp_path, caplog):
+    write(tmp_path, "x_0000 x_0001")
+    assert found(tmp_path, model("flair", "swi")) == {"x": "x_0000 x_0001"} and "as flair, swi" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("channels", "names", "given"),
     [
-        (["flair", "swi"], "a_0000 a_0001", ""),
+        (["flair", "swi"], "a_0000 a_0001 a_0002", ""),
         (["flair", "swi"], "a b", ""),
         (["flair", "swi"], "a_flair", "a_flair.nii"),
         (["swi"], "a_0000 a_0001", ""),

@@ -95,7 +95,7 @@ def test_scoring_accepts_noise_and_reorientation_but_no_shift(tmp_path):
     scans.reorient(truth, [[1, 1], [2, -1], [0, 1]])
     scans.reorient(other, [[2, -1], [0, -1], [1, 1]])
     onto = nifti.read_labels(truth)
-    assert onto.spacing == (5, 1, 2)
+    assert onto.grid.spacing == (5, 1, 2)
     np.testing.assert_array_equal(nifti.on_one_grid(onto, nifti.read_labels(other))[1].values, scans.voxels(truth))
     with pytest.raises(UserError, match=r"different grids:\n.*14×17×11.*\n.*11×14×17"):
         nifti.on_one_grid(onto, nifti.read_labels(stored("far.nii", 5)))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from jaxseg.data import boxes, layouts, prepare
+from jaxseg.data import boxes, layouts, phantoms, prepare
 from jaxseg.data.cases import Case, Dataset
 from jaxseg.data.codings import CODINGS
 from jaxseg.data.preprocessing import BEFORE_FORMAT_3, Preprocessing, Window
@@ -106,6 +106,38 @@ def test_bright_lesions_are_kept(radius, gain):
     np.testing.assert_allclose(heads.scan(channels).image, standardised(channels)[BOX], atol=5e-3, rtol=2e-3)
 
 
+def planned(folder, images, label):
+    """The first case as training would see it."""
+    mask = scans.save(folder / "mask.nii", np.uint8(label))
+    cases = [Case(str(n), str(n), {"t1": scans.save(folder / f"{n}.nii", one)}, mask) for n, one in enumerate(images)]
+    task = prepare.plan_task(cases, Dataset("", tuple(cases), ("t1",), CODINGS["binary"]))
+    task = prepare.fit_task(task, [load_subject(case, task, task.coding) for case in cases])
+    return load_subject(cases[0], task, task.coding), task
+
+
+@pytest.mark.parametrize(("radius", "gain"), [(0.7, 7), (2, 30), (4, 30)])
+def test_peaks_that_most_training_scans_have_are_lesions(tmp_path, caplog, radius, gain):
+    lesion = heads.ball(radius, (-2.5, 8.5, 0.5))
+    images = [heads.brain(seed)["t1"] * np.where(lesion, gain, 1).astype(np.float32) for seed in range(3)]
+    subject, task = planned(tmp_path, images, lesion)
+    np.testing.assert_allclose(subject.image, standardised({"t1": images[0]})[BOX], atol=5e-3, rtol=2e-3)
+    assert not caplog.text
+    spiked = heads.scan({"t1": np.where(heads.ball(0.7, (0.5, -9.5, 0.5)), 1e6, images[0])}, task.preprocessing)
+    np.testing.assert_allclose(spiked.image[lesion[BOX]], subject.image[lesion[BOX]], rtol=2e-3)
+
+
+@pytest.mark.parametrize("values", [(1e4, 400, 400), (1e6, 1e6, 1e6), (32767, 32767, 32767)])
+def test_rare_or_absurd_peaks_in_training_scans_are_hot(tmp_path, values):
+    subject, _ = planned(tmp_path, [hot(CLEAN["t1"], value, 1, BRAIN) for value in values], heads.ball(3))
+    assert subject.image.max() < 6
+
+
+def test_faint_tissue_around_a_lesion_is_no_background(tmp_path, caplog):
+    lesion = heads.ball(12)
+    subject, _ = planned(tmp_path, [noisy(lesion * 1.0, 0.02, seed) for seed in range(3)], lesion)
+    assert subject.class_counts == (np.sum(~lesion), lesion.sum()) and not caplog.text
+
+
 def test_the_air_around_a_head_is_kept():
     head = heads.with_skull(CLEAN["t1"], air=8)
     for array in (head, np.pad(head, 6), z_scored(head)):
@@ -175,7 +207,7 @@ def test_a_stripped_channel_gives_the_others_their_brain(air):
     np.testing.assert_allclose(scan.image, standardised(channels)[BOX], atol=5e-3)
     assert scan.traits.kind == "brain"
     # Unless that is what the training scans are like.
-    fitted = prepare.fit_task(heads.task(channels), [scan])
+    fitted = prepare.fit_task(heads.task(channels), [replace(phantoms.subject(0), traits=scan.traits)])
     assert heads.scan(channels, fitted.preprocessing).traits.kind.startswith("head")
 
 

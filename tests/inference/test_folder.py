@@ -271,7 +271,7 @@ def test_a_case_that_runs_out_of_memory_fails_alone(predict, out, monkeypatch, m
 
 def test_the_note_says_whether_any_member_was_trained_on_the_case(predict, out):
     knows_a, knows_none = (
-        replace(MODEL, roster=SimpleNamespace(knows=lambda patient, _, name=name: patient == name)) for name in (A, "")
+        replace(MODEL, roster=SimpleNamespace(knows=lambda patient, *_, name=name: patient == name)) for name in (A, "")
     )
     for models, expected in [((knows_none, knows_a), [True, False]), ((knows_a, MODEL), [True, None])]:
         predict([A, B], Network(models=models))

@@ -70,6 +70,17 @@ def test_one_brain_with_other_noise_or_another_small_lesion_is_another_scan(shap
     assert list(map(Gallery(found).copies, found)) == [[index] for index in range(40)]
 
 
+@pytest.mark.parametrize("deviation", [0, 0.02])
+def test_lesions_drawn_on_one_template_are_not_copies(deviation):
+    scans = []
+    for seed in range(8):
+        rng, raw = np.random.default_rng(seed), HEADS[0].copy()
+        raw[tuple(slice(start, start + 6) for start in rng.integers(14, 26, 3))] = 12
+        scans.append(raw + rng.normal(0, deviation, raw.shape) * (raw != 0))
+    gallery = Gallery(list(map(signed, scans[:7])))
+    assert [gallery.copies(signed(3 * raw)) for raw in scans] == [*([index] for index in range(7)), []]
+
+
 def test_what_shows_nothing_or_is_one_shared_atlas_joins_nobody():
     brain = HEADS[0][..., 0] != 0
     assert signature(np.ones_like(HEADS[0]), brain) == signature(HEADS[0], brain & False) == ""

@@ -18,7 +18,7 @@ from jaxseg.errors import UserError
 _NAME = re.compile(r"(?P<id>sub-[a-z0-9]+(?:_ses-[a-z0-9]+)?)(?P<rest>.*[_-](?P<suffix>[a-z0-9]+))", re.IGNORECASE)
 _ACQUISITION = re.compile(r"_((?:task|acq|ce|rec|dir|run|echo|flip|inv|mt|part|chunk|space|res|desc)-[^_]+)")
 """The entities by which two scans of one session and kind can differ."""
-_MASKS = ("msk", "seg", "dseg", "mask", "roi", "manual", "lesion", "lesions")
+_MASK = re.compile(r"(lesions?|tumou?r)?(msk|d?seg|mask|roi)|manual|lesions?", re.IGNORECASE)
 _LESION = re.compile(r"lesion|tumou?r|stroke|infarct|wmh|glioma|metasta|ha?emorr", re.IGNORECASE)
 _ORGAN = re.compile(
     r"BG|GM|WM|CSF|B|ST|NB|CGM|SGM|BS|CBM|SC|.*(brain|head|skull|face|tissue|matter|cord|canal|disc|vert|spin[ea]"
@@ -60,13 +60,13 @@ def read(
     """The cases, and the coding if a table gives one."""
     files = list(_files(listing))
     scans = _scans(root, files, wanted)
-    masks = [file for file in files if file.suffix.lower() in _MASKS]
+    masks = [file for file in files if _MASK.fullmatch(file.suffix)]
     top = root
     while top.name in ("rawdata", "anat", "dwi") or top.name.startswith(("sub-", "ses-")):
         top = top.parent
     if scans and top != root and (top / "derivatives").is_dir() and all(_rank(file) > _UNNAMED for file in masks):
         higher = _files(walk(top / "derivatives"))
-        masks += [file for file in higher if file.suffix.lower() in _MASKS and file.session in scans]
+        masks += [file for file in higher if _MASK.fullmatch(file.suffix) and file.session in scans]
 
     # Judged over the whole data set: beside others' lesion masks, one subject's plain _seg is of something else.
     ranks = {file: _rank(file) for file in masks}
@@ -132,7 +132,7 @@ def _rank(mask: _File) -> int:
     words = [word for word in (structure, mask.entity("desc"), stated and stated[1]) if word]
     if structure == "L" or _LESION.search(structure or " ".join((mask.rest, *words))):
         return _OF_A_LESION
-    if any(_ORGAN.fullmatch(word) for word in words):
+    if any(_ORGAN.fullmatch(word) for word in (*words, *re.findall("_([^_-]+)(?=_)", mask.rest))):
         return _OF_AN_ORGAN
     pipeline = re.search(r"/derivatives/([^/]+)/", mask.path.as_posix())
     if _LESION.search(" ".join(words)) or (not structure and mask.suffix.lower() == "msk"):

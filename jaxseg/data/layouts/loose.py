@@ -19,13 +19,15 @@ _MASK = re.compile(r"(.*[_-])?(seg|dseg|gtv|gt|msk|\w*mask|labels?|roi|truth)", 
 _UNSPECIFIC = ("mri", "mr", "image", "scan", "zscore", "nonorm")
 """Channels whose names do not say which sequence they are."""
 
+_log = logging.getLogger("jaxseg")
+
 
 def no_inputs(path: Path, task: Task, cause: str = "found no scans for it") -> UserError:
     names = [" and ".join(f"x_{name}.nii.gz" for name in task.channels)]
     if len(task.channels) == 1:
         names += ["x_0000.nii.gz", "x.nii.gz"]
-    elif task.numbered:
-        names += [f"x_0000.nii.gz and so on for {', '.join(task.numbered)}"]
+    else:
+        names += [f"x_0000.nii.gz and so on for {', '.join(task.numbered or task.channels)}"]
     return UserError(
         f"{path}: the model takes {', '.join(task.channels)}, but {cause}. Give a folder with {', or '.join(names)}; "
         "a data set with its dataset.json; or a CSV manifest with the columns case and one for each channel"
@@ -62,7 +64,7 @@ def extend(dataset: Dataset, folder: Path, task: Task) -> Dataset:
     used = {path for case in found for path in case.files}
     plain = [path for path in stems if not further and path not in used and not _is_output(path)]
     if plain and (named or found):
-        logging.getLogger("jaxseg").warning(
+        _log.warning(
             f"{folder}: skipping {len(plain)} files that are not named as its other scans are, such as {plain[0].name}"
         )
     elif plain:
@@ -85,7 +87,11 @@ def _numbered(folder: Path, stems: dict[Path, str], task: Task) -> list[Case]:
         order = order or task.channels
         groups = {name: files for name, files in groups.items() if min(files)[0] == 0}
     if not order:
-        raise no_inputs(folder, task, "it does not record which of them _0000, _0001 and so on stand for")
+        order = task.channels
+        _log.warning(
+            f"{folder}: taking _0000, _0001 and so on as {', '.join(order)}, the order of the model's channels; "
+            'for another, put a dataset.json with "channel_names" in the folder'
+        )
     if extra := [path for files in groups.values() for number, path in files if number >= len(order)]:
         raise no_inputs(folder, task, f"{extra[0].name} is numbered as a further channel")
     return [gather(name, [(order[number], path) for number, path in files]) for name, files in groups.items()]
