@@ -53,7 +53,7 @@ def with_pasted(subject: Subject, task: Task, rng: np.random.Generator) -> tuple
 
 
 def held_out(runs: Sequence[Path], data: Path) -> Iterator[tuple[Subject, Segmenter]]:
-    dataset = find_dataset(data, labelled=True)
+    dataset = find_dataset(data)
     for run in runs:
         model, plan = models.load(run), RunFolder(run).plan()
         assert plan and dataset.coding

@@ -11,18 +11,13 @@ from jaxseg.metrics.cohorts import COHORTS, choose_cohorts
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg evaluate", description=__doc__)
-    parser.add_argument("predictions", type=Path, metavar="PREDICTIONS", help="a folder of <case>.nii.gz files")
-    parser.add_argument("truth", type=Path, metavar="TRUTH", help="a data set, a manifest or a folder of label files")
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="scores.csv", help="the confusion matrix is written beside it"
-    )
-    parser.add_argument(
-        "--labels", metavar="CODING", help="the truth's coding, such as brats2017, brats2023 or decathlon"
-    )
-    parser.add_argument(
-        "--prediction-labels", metavar="CODING", help="default: the coding recorded in each file, else the truth's"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("predictions", type=Path, metavar="PREDICTIONS", help="a folder of <case>.nii.gz files")
+    add("truth", type=Path, metavar="TRUTH", help="a data set, a manifest or a folder of label files")
+    add("--out", type=Path, required=True, metavar="scores.csv", help="the confusion matrix is written beside it")
+    add("--labels", metavar="CODING", help="the truth's coding, such as brats2017, brats2023 or decathlon")
+    add("--prediction-labels", metavar="CODING", help="default: the coding recorded in each file, else the truth's")
+    add(
         "--lesionwise",
         nargs="?",
         const=True,

@@ -49,10 +49,6 @@ class Grid:
         """A view on `self.ras` of an array on this grid."""
         return orientations.apply_orientation(array, self._orientation)
 
-    def from_ras(self, array: np.ndarray) -> np.ndarray:
-        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._orientation)
-        return orientations.apply_orientation(array, back)
-
     def matches(self, other: "Grid") -> bool:
         """Whether both have the same voxels, in whatever axis order."""
         if self.ras.shape != other.ras.shape:

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,8 +19,9 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
-from jaxseg.data import files, forms, lattice, records
+from jaxseg.data import forms, lattice, records
 from jaxseg.data.codings import CODINGS, as_written, whole_numbers
+from jaxseg.data.files import atomic
 from jaxseg.data.grids import Grid, check_size
 from jaxseg.data.task import Coding
 from jaxseg.errors import UserError
@@ -44,7 +45,7 @@ class Header:
     volumes: int
     image: Any
     doubts: tuple[str, ...] = ()
-    """What had to be assumed. It is said when the voxels are read, since a header is read many times."""
+    """What had to be assumed. It is not said at once, since a header is read many times."""
 
 
 @dataclass(frozen=True)
@@ -141,13 +142,17 @@ def _checked(image: Any, path: Path, volumes: int) -> Header:
     return Header(path, grid, volumes, image, tuple(doubts))
 
 
-def _rely_on(file: Header | LabelFile) -> None:
+def _check_extent(file: Header | LabelFile) -> None:
     """Judge a grid that others are placed by. A label may be cropped to a voxel, or lack the unit of its scan."""
     low, high = forms.EXTENT_MM
     if not low <= (extent := max(np.multiply(file.grid.shape, file.grid.spacing))) <= high:
         raise UserError(f"{file.path}: its header makes it {extent:.3g} mm across, outside the limit of 1 mm to 10 m")
-    for doubt in file.doubts:
-        logging.getLogger("jaxseg").warning(f"{file.path}: {doubt}")
+
+
+def tell_doubts(files: Iterable[Header | LabelFile]) -> None:
+    """Each once, with the first file that it concerns."""
+    for doubt, path in {doubt: file.path for file in reversed(list(files)) for doubt in file.doubts}.items():
+        logging.getLogger("jaxseg").warning(f"{path}: {doubt}")
 
 
 def read_volumes(header: Header) -> Iterator[np.ndarray]:
@@ -155,7 +160,7 @@ def read_volumes(header: Header) -> Iterator[np.ndarray]:
 
     The checksum of a compressed file is verified before its last volume is given.
     """
-    _rely_on(header)
+    _check_extent(header)
     return _volumes(header)
 
 
@@ -235,7 +240,8 @@ def on_one_grid(truth: LabelFile, prediction: LabelFile) -> tuple[LabelFile, Lab
     scale = min(scales, key=lambda scale: abs(math.log(scale * min(own.spacing) / _USUAL_VOXEL_MM)))
     grid = Grid(own.shape, np.diag([scale, scale, scale, 1]) @ own.affine)
     both = replace(host, grid=grid, doubts=host.doubts * (scale == 1)), replace(guest, values=values, grid=grid)
-    _rely_on(both[0])
+    _check_extent(both[0])
+    tell_doubts(both[:1])
     return both if host is truth else both[::-1]
 
 
@@ -269,7 +275,7 @@ def write(
 ) -> None:
     """Write `array` unscaled and atomically. Equal arguments give equal bytes."""
     image = image_of(array, like, coding, note)
-    with files.atomic(path) as partial, partial.open("wb") as file:
+    with atomic(path) as partial, partial.open("wb") as file:
         stream: Any = igzip.IGzipFile("", "wb", 1, file, mtime=0) if path.suffix == ".gz" else nullcontext(file)
         with stream as opened:
             image.to_stream(opened)

@@ -173,6 +173,7 @@ def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (),
     `others` are further tasks for `Scan.seen_by`, with the same channels and spacing. The box holds all their brains.
     """
     first = next(iter(frame.headers.values()))
+    nifti.tell_doubts(frame.headers.values())
     if absent := [name for name in task.channels if name not in frame.headers]:
         _log.warning(f"case {case_id}: has no {' or '.join(absent)} channel, so its result is less reliable")
     ways = list(dict.fromkeys(each.preprocessing for each in (task, *others)))

@@ -180,16 +180,12 @@ class Profile:
         pairs = self._pairs(traits)
         if thick := [(known, given) for known, given in pairs if given.thickness > 2.01 * known.thickness[1]]:
             names, (known, given) = ", ".join(given.name for _, given in thick), thick[0]
-            found.append(
-                f"its {names} slices are {given.thickness:.3g} mm thick, and in training {_span(known.thickness)} mm"
-            )
+            usual = _span(known.thickness)
+            found.append(f"its {names} slices are {given.thickness:.3g} mm thick, and in training {usual} mm")
         margin = 0.25 + 1 / self.count  # a few scans say little about the range
-        if odd := [
-            given.name for known, given in pairs if not known.skew[0] - margin <= given.skew <= known.skew[1] + margin
-        ]:
-            found.append(
-                f"the intensities of its {' and '.join(odd)} are unlike those in training; are channels mixed up?"
-            )
+        mri = [(given.name, given.skew, *known.skew) for known, given in pairs if not known.windowed]
+        if odd := " and ".join(name for name, skew, low, high in mri if not low - margin <= skew <= high + margin):
+            found.append(f"the intensities of its {odd} are unlike those in training; are channels mixed up?")
         return found
 
     def _pairs(self, traits: Traits) -> list[tuple[ChannelProfile, ChannelTraits]]:

@@ -1,7 +1,5 @@
 """Scores by lesion, where a small lesion or a stray voxel weighs as much as a large tumour."""
 
-import itertools
-
 import numpy as np
 from jaxtyping import Int
 from scipy import ndimage
@@ -60,19 +58,10 @@ def _match(
 
 
 def _dilated(mask: Mask, times: int) -> Mask:
-    """By the 18-neighbour element, which is three squares of 3 × 3. Shifting is many times faster than SciPy's."""
-    mask = mask.copy()
-    part = mask[bounding_box(mask, margin=times)]
-    for _ in range(times):
-        part[:] = np.any([_widened(_widened(part, a), b) for a, b in itertools.combinations(range(3), 2)], axis=0)
-    return mask
-
-
-def _widened(mask: Mask, axis: int) -> Mask:
-    result = mask.copy()
-    source, target = mask.swapaxes(0, axis), result.swapaxes(0, axis)
-    target[1:] |= source[:-1]
-    target[:-1] |= source[1:]
+    """By the 18-neighbour element."""
+    result, box = mask.copy(), bounding_box(mask, margin=times)
+    if times and mask.any():
+        result[box] = ndimage.binary_dilation(mask[box], ndimage.generate_binary_structure(3, 2), times)
     return result
 
 

@@ -7,6 +7,7 @@ import functools
 
 import numpy as np
 from jaxtyping import Float, UInt8
+from scipy import ndimage
 from scipy.spatial import KDTree
 from surface_distance import lookup_tables
 
@@ -24,8 +25,8 @@ def hd95_pooled(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
     if not (truth.any() and predicted.any()):
         return _without_a_surface(truth, predicted)
     box = bounding_box(truth | predicted)
-    distances = _distances(_border(truth[box]), _border(predicted[box]), spacing)
-    return float(np.percentile(np.concatenate(distances), 95))
+    first, second = (mask[box] & ~ndimage.binary_erosion(mask[box]) for mask in (truth, predicted))
+    return float(np.percentile(np.concatenate(_distances(first, second, spacing)), 95))
 
 
 def hd95_area(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
@@ -41,16 +42,6 @@ def hd95_area(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
 
 def _without_a_surface(truth: Mask, predicted: Mask) -> float:
     return MISS_PENALTY if truth.any() or predicted.any() else 0.0
-
-
-def _border(mask: Mask) -> Mask:
-    """The voxels that one 6-neighbour erosion removes."""
-    padded = np.pad(mask, 1)
-    inner = slice(1, -1)
-    interior = padded[:-2, inner, inner] & padded[2:, inner, inner]
-    interior &= padded[inner, :-2, inner] & padded[inner, 2:, inner]
-    interior &= padded[inner, inner, :-2] & padded[inner, inner, 2:]
-    return mask & ~interior
 
 
 def _corner_codes(mask: Mask) -> UInt8[np.ndarray, "x+1 y+1 z+1"]:

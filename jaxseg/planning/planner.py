@@ -105,9 +105,7 @@ def prepare_all(request: Request) -> tuple[list[Dataset], Task, Subjects]:
 
 
 def _datasets(request: Request) -> list[Dataset]:
-    datasets = [
-        find_dataset(path, labelled=True, coding=request.labels) for path in (request.data, request.val) if path
-    ]
+    datasets = [find_dataset(path, coding=request.labels) for path in (request.data, request.val) if path]
     ids = [{case.id for case in dataset.cases} for dataset in datasets]
     both = sorted(ids[0] & ids[1]) if request.val else []
     require(not both, f"{request.val} and {request.data} share {len(both)} patients, such as {', '.join(both[:3])}")

@@ -33,8 +33,9 @@ def split(
     if fold is None:
         patients = _shuffled_patients(cases)
         held_out = set(patients[_training_count(len(patients), fraction) :])
-        return [c for c in cases if c.patient not in held_out], [c for c in cases if c.patient in held_out]
-    ids = set(folds_of(cases, folds)[_fold_index(fold, folds)])
+        ids = {case.id for case in cases if case.patient in held_out}
+    else:
+        ids = set(folds_of(cases, folds)[_fold_index(fold, folds)])
     return [case for case in cases if case.id not in ids], [case for case in cases if case.id in ids]
 
 

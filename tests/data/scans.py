@@ -78,7 +78,7 @@ def nnunet(root, labels=None):
 
 
 def first_case(path, coding=None):
-    dataset = layouts.find_dataset(path, labelled=True, coding=coding)
+    dataset = layouts.find_dataset(path, coding=coding)
     return dataset.cases[0], prepare.plan_task(dataset.cases, dataset)
 
 

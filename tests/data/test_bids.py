@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxseg.data.layouts import find_dataset, find_truths
+from jaxseg.data.layouts import discover, find_dataset, find_truths
 from jaxseg.errors import UserError
 from tests.data import scans
 
@@ -16,7 +16,8 @@ def write(root, *names, voxels=VOXELS):
 
 
 def found(root, labelled=True):
-    return {case.id: [path.stem for path in case.files] for case in find_dataset(root, labelled=labelled).cases}
+    dataset = find_dataset(root) if labelled else discover(root, labelled=False)
+    return {case.id: [path.stem for path in case.files] for case in dataset.cases}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_each_run_is_a_case_of_one_patient_and_trains_if_it_has_a_mask(tmp_path)
     assert found(tmp_path) == {"sub-1_run-2": ["sub-1_FLAIR", "sub-1_run-2_T1w", "sub-1_run-2_label-L_mask"]}
     assert list(found(tmp_path, labelled=False)) == ["sub-1_run-1", "sub-1_run-2"]
     write(tmp_path, "sub-1_run-1_label-L_mask")
-    assert [case.patient for case in find_dataset(tmp_path, labelled=True).cases] == ["sub-1"] * 2
+    assert [case.patient for case in find_dataset(tmp_path).cases] == ["sub-1"] * 2
 
 
 def test_a_mask_that_names_no_run_goes_by_its_source_or_its_grid(tmp_path):

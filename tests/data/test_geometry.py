@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from jaxseg.data import lattice, nifti
+from jaxseg.data import lattice, nifti, prepare
 from jaxseg.errors import UserError
-from tests.data import scans
+from tests.data import heads, scans
 
 CHANNELS, CLASSES = scans.head()
 LABEL = CLASSES.clip(0, 1)
@@ -85,7 +85,8 @@ def test_real_masks_have_what_the_challenges_validator_compares(real_data):
 )
 def test_units_are_honoured_and_assumptions_are_said(tmp_path, caplog, size, options, mm, notice):
     header = nifti.read_header(save(tmp_path / "a.nii", LABEL, scaled(scans.EYE, size), **options))
-    list(nifti.read_volumes(header))
+    task = heads.task(["t1", "t2"], spacing=(mm,) * 3)
+    prepare.scan_of("a", prepare.Frame.of({"t1": header, "t2": header}, task), task)
     assert header.grid.spacing == (mm,) * 3 and header.grid.voxel_ml == pytest.approx(mm**3 / 1000)
     assert len(caplog.messages) == bool(notice) and notice in caplog.text
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxseg.data import prepare
-from jaxseg.data.layouts import find_dataset, find_truths
+from jaxseg.data.layouts import discover, find_dataset, find_inputs, find_truths
 from jaxseg.data.subjects import load_subject
 from jaxseg.data.task import IGNORED
 from jaxseg.errors import UserError
@@ -39,8 +39,7 @@ def graded_with_strays(root):
 def test_every_glioma_layout_gives_the_same_arrays(tmp_path, write, coding):
     write(tmp_path)
     channels, classes = scans.head()
-    for labelled in (True, False):
-        dataset = find_dataset(tmp_path, labelled=labelled)
+    for dataset in (find_dataset(tmp_path), find_inputs(tmp_path, scans.first_case(tmp_path)[1])):
         assert (len(dataset.cases), dataset.channels, dataset.coding.name) == (1, scans.CHANNELS, coding)
     subject = scans.subject(tmp_path)
     np.testing.assert_allclose(subject.image, scans.expected_image(channels), atol=1e-3)
@@ -61,7 +60,7 @@ def test_every_glioma_layout_gives_the_same_arrays(tmp_path, write, coding):
 )
 def test_coding_follows_ids_and_values(tmp_path, case, values, coding):
     scans.brats(tmp_path, case, values=values)
-    assert find_dataset(tmp_path, labelled=True).coding.name == coding
+    assert find_dataset(tmp_path).coding.name == coding
 
 
 @pytest.mark.parametrize("cases", [["BraTS-PED-00005-000"], ["mine"], ["BraTS-GLI-00001-000", "BraTS-GLI-00002-100"]])
@@ -69,8 +68,8 @@ def test_a_doubtful_coding_asks_for_the_flag(tmp_path, cases):
     for case in cases:
         scans.brats(tmp_path, case, values=(0, 1, 2, 3))
     with pytest.raises(UserError, match="--labels"):
-        find_dataset(tmp_path, labelled=True)
-    assert find_dataset(tmp_path, labelled=True, coding="decathlon").coding.name == "decathlon"
+        find_dataset(tmp_path)
+    assert find_dataset(tmp_path, coding="decathlon").coding.name == "decathlon"
 
 
 def test_one_4_anywhere_decides_paediatric_data(tmp_path):
@@ -85,7 +84,7 @@ def test_meningioma_radiotherapy(tmp_path):
     channels, classes = scans.head()
     for suffix, volume in (("t1c", channels["t1ce"]), ("gtv", classes.clip(0, 1))):
         scans.save(tmp_path / f"BraTS-MEN-RT-0002-1/BraTS-MEN-RT-0002-1_{suffix}.nii.gz", volume)
-    dataset = find_dataset(tmp_path, labelled=True)
+    dataset = find_dataset(tmp_path)
     assert (dataset.channels, dataset.coding.name) == (("t1ce",), "binary")
     assert dataset.cases[0].patient == "BraTS-MEN-RT-0002"
 
@@ -102,7 +101,7 @@ def test_bids(tmp_path, raw, names):
         for suffix in ("msk", "desc-brain_mask", "desc-preproc_dwi"):
             scans.save(tmp_path / f"derivatives/sub-a/{session}/sub-a_{session}_{suffix}.nii.gz", classes.clip(0, 1))
     for path in (tmp_path, tmp_path / raw, tmp_path / raw / "sub-a"):
-        dataset = find_dataset(path, labelled=True)
+        dataset = find_dataset(path)
         assert [(case.id, case.patient) for case in dataset.cases] == [(f"sub-a_ses-{n}", "sub-a") for n in (1, 2)]
         assert (dataset.channels, dataset.coding.name) == (("flair", "dwi", "adc"), "binary")
         assert dataset.cases[1].label.name == "sub-a_ses-2_msk.nii.gz"
@@ -127,7 +126,7 @@ def test_nnunet_test_images_are_predicted_but_not_trained_on(tmp_path):
         scans.save(tmp_path / f"imagesTs/two_{index:04d}.nii.gz", scans.head()[0]["t1"])
 
     def ids(path, labelled):
-        return [case.id for case in find_dataset(path, labelled=labelled).cases]
+        return [case.id for case in discover(path, labelled=labelled).cases]
 
     assert ids(tmp_path, True) == list(find_truths(tmp_path / "labelsTr")[0]) == ["one"]
     assert (ids(tmp_path, False), ids(tmp_path / "imagesTs", False)) == (["one", "two"], ["two"])
@@ -139,8 +138,8 @@ def test_a_missing_channel_stops_training_but_only_its_own_prediction(tmp_path):
     scans.brats(tmp_path, "Brats18_X_2_1")["t1ce"].unlink()
     for path in (tmp_path, tmp_path / "Brats18_X_2_1"):
         with pytest.raises(UserError, match=r"Brats18_X_2_1.*no t1ce channel"):
-            find_dataset(path, labelled=True)
-    good, bad = find_dataset(tmp_path, labelled=False).cases
+            find_dataset(path)
+    good, bad = find_inputs(tmp_path, task).cases
     prepare.load_scan(good, task)
     with pytest.raises(UserError, match=r"Brats18_X_2_1.*no t1ce channel"):
         prepare.load_scan(bad, task)
@@ -151,8 +150,8 @@ def test_labels_matter_only_where_they_are_needed(tmp_path):
     _, task = scans.first_case(tmp_path)
     paths["seg"].with_suffix("").write_bytes(b"a second truth")
     with pytest.raises(UserError, match="could be its label"):
-        find_dataset(tmp_path, labelled=True)
-    prepare.load_scan(find_dataset(tmp_path, labelled=False).cases[0], task)
+        find_dataset(tmp_path)
+    prepare.load_scan(find_inputs(tmp_path, task).cases[0], task)
     paths["seg"].with_suffix("").unlink()
     paths["seg"].unlink()
     with pytest.raises(UserError, match="no label file"):
@@ -163,7 +162,7 @@ def test_two_cases_cannot_share_an_id(tmp_path):
     scans.brats(tmp_path / "HGG")
     shutil.copytree(tmp_path / "HGG", tmp_path / "LGG")
     with pytest.raises(UserError, match=r"HGG.*LGG.*same id"):
-        find_dataset(tmp_path, labelled=True)
+        find_dataset(tmp_path)
 
 
 def test_truths_in_a_flat_folder(tmp_path):
@@ -175,9 +174,9 @@ def test_truths_in_a_flat_folder(tmp_path):
 
 def test_nothing_to_find(tmp_path):
     with pytest.raises(UserError, match="manifest"):
-        find_dataset(tmp_path, labelled=False)
+        find_dataset(tmp_path)
     with pytest.raises(UserError, match="no such file"):
-        find_dataset(tmp_path / "absent", labelled=False)
+        find_dataset(tmp_path / "absent")
 
 
 def test_real_layouts(real_data):
@@ -201,7 +200,7 @@ def test_nnunet_cases_that_all_lack_the_first_channel_keep_the_others(tmp_path):
         path.unlink()
     for path in tmp_path.rglob("labelsTr/*"):
         path.unlink()
-    image = prepare.load_scan(find_dataset(tmp_path, labelled=False).cases[0], task, spare=1).image
+    image = prepare.load_scan(find_inputs(tmp_path, task).cases[0], task, spare=1).image
     assert image.any((0, 1, 2)).sum() == len(task.channels) - 1
 
 
@@ -246,7 +245,7 @@ def test_one_cavity_gives_metastases_their_coding(tmp_path):
 def test_a_patient_has_one_name_under_several_years(tmp_path):
     for case in ("Brats17_TCIA_201_1", "Brats18_TCIA01_201_1"):
         scans.brats(tmp_path, case)
-    assert len({case.patient for case in find_dataset(tmp_path, labelled=True).cases}) == 1
+    assert len({case.patient for case in find_dataset(tmp_path).cases}) == 1
 
 
 def test_nnunets_list_of_files_and_normalisations(tmp_path, monkeypatch):
@@ -260,23 +259,23 @@ def test_nnunets_list_of_files_and_normalisations(tmp_path, monkeypatch):
     }
     (file := tmp_path / "raw/dataset.json").parent.mkdir()
     file.write_text(json.dumps(description))
-    dataset = find_dataset(file.parent, labelled=True)
+    dataset = find_dataset(file.parent)
     assert dataset.normalisations == {"nonorm": "none", "ct1": "ct", "ct2": "ct"}
     got = {name: path.resolve() for name, path in dataset.cases[0].channels.items()}
     assert got == {"nonorm": paths["t1"], "ct1": paths["t2"], "ct2": paths["flair"], "t2": paths["t1ce"]}
     images.pop()
     file.write_text(json.dumps(description))
     with pytest.raises(UserError, match='one in "dataset" needs'):
-        find_dataset(file, labelled=True)
+        find_dataset(file)
 
 
 def test_ct_by_its_files_name(tmp_path):
     for name in ("a_CT", "b_ct"):
         scans.save(tmp_path / f"{name}.nii", scans.head()[1])
-    assert find_dataset(tmp_path, labelled=False).normalisations == {"ct": "ct"}
+    assert discover(tmp_path, labelled=False).normalisations == {"ct": "ct"}
     for name in ("a_t1", "b_t1", "c_t1"):
         scans.save(tmp_path / f"{name}.nii", scans.head()[1])
-    assert find_dataset(tmp_path, labelled=False).channels == ("t1",)
+    assert discover(tmp_path, labelled=False).channels == ("t1",)
 
 
 def test_folders_that_link_to_one_another_are_read_once(tmp_path):
@@ -286,7 +285,7 @@ def test_folders_that_link_to_one_another_are_read_once(tmp_path):
         for other in (*names, ".."):
             (tmp_path / name / f"a{other}").symlink_to(tmp_path / other)
         (tmp_path / name / "itself").symlink_to("itself")
-    assert [(case.id, case.faults) for case in find_dataset(tmp_path, labelled=False).cases] == [(n, ()) for n in names]
+    assert [(case.id, case.faults) for case in discover(tmp_path, labelled=False).cases] == [(n, ()) for n in names]
 
 
 def test_folders_deeper_than_pythons_stack(tmp_path):
@@ -296,7 +295,7 @@ def test_folders_deeper_than_pythons_stack(tmp_path):
         folders[-1].mkdir()
     file = scans.save(folders[-1] / "a_flair.nii", scans.head()[1])
     try:
-        assert find_dataset(tmp_path, labelled=False).cases[0].files == (file,)
+        assert discover(tmp_path, labelled=False).cases[0].files == (file,)
     finally:
         file.unlink()
         for folder in folders[:0:-1]:  # pytest's own removal is recursive

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from jaxseg.data.layouts import find_dataset
+from jaxseg.data.layouts import discover, find_dataset
 from jaxseg.errors import UserError
 from tests.data import scans
 
@@ -18,7 +18,7 @@ def manifest(tmp_path):
 
     def read(text, encoding="utf-8"):
         (tmp_path / "cases.csv").write_bytes(text.encode(encoding))
-        return find_dataset(tmp_path / "cases.csv", labelled=True)
+        return find_dataset(tmp_path / "cases.csv")
 
     return read
 
@@ -79,7 +79,7 @@ def test_any_table_is_read_back_whatever_its_order_and_quoting(tmp_path):
             writer = csv.DictWriter(file, rng.sample(list(rows[0]), 4), **style)
             writer.writeheader()
             writer.writerows(rng.sample(rows, len(rows)))
-        dataset = find_dataset(tmp_path / "cases.csv", labelled=False)
+        dataset = discover(tmp_path / "cases.csv", labelled=False)
         expected = [(row["case"], {"ct": tmp_path / row["CT"], "swi": tmp_path / row["swi"]}) for row in rows]
         assert [(case.id, case.channels) for case in dataset.cases] == expected
         assert dataset.normalisations == {"ct": "ct"}

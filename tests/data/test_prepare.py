@@ -201,7 +201,7 @@ def test_real_orientations_agree(real_data):
 
 
 def test_a_real_truth_survives_the_round_trip_fit_to_submit(real_data, tmp_path):
-    dataset = layouts.find_dataset(real_data / "brats2023", labelled=True)
+    dataset = layouts.find_dataset(real_data / "brats2023")
     case, task = dataset.cases[0], prepare.plan_task(dataset.cases, dataset)
     label = load_subject(case, task, task.coding).label
     write_labels(tmp_path / "out.nii.gz", label, prepare.load_scan(case, task), task.coding)

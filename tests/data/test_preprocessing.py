@@ -213,7 +213,7 @@ def test_a_stripped_channel_gives_the_others_their_brain(air):
 
 def test_clean_real_scans_are_prepared_as_ever(real_data, caplog):
     for name in ("brats2023", "isles2022"):
-        dataset = layouts.find_dataset(real_data / name, labelled=True)
+        dataset = layouts.find_dataset(real_data / name)
         task = prepare.plan_task(dataset.cases, dataset)
         older = replace(task, preprocessing=BEFORE_FORMAT_3)
         scan = prepare.load_scan(dataset.cases[0], task, others=[older])

@@ -85,6 +85,7 @@ def test_ct_and_mri_are_told_apart(stripped):
     assert "is CT" in stripped.objection(traits({"t1": values}))
     for mri in (CLEAN["t1"], CLEAN["t1"] // 8, heads.with_skull(CLEAN["t1"], air=8)):
         assert "not in Hounsfield units" in of_ct.objection(traits({"t1": mri}, CT))
+    assert of_ct.doubts(traits({"t1": ndimage.rotate(values, 10, reshape=False, cval=-1000)[:, 6:]}, CT)) == []
     for part in (values, values[14:30, 14:34, 13:27]):
         assert of_ct.objection(traits({"t1": part}, CT)) is None
 
@@ -112,7 +113,7 @@ def test_a_model_without_a_profile_doubts_a_head_larger_than_its_window():
 
 
 def test_real_crops_are_familiar_to_a_model_of_the_others(real_data):
-    dataset = layouts.find_dataset(real_data / "hippocampus", labelled=True)
+    dataset = layouts.find_dataset(real_data / "hippocampus")
     task = prepare.plan_task(dataset.cases[::5], dataset)
     found = [prepare.load_scan(case, task).traits for case in dataset.cases[::5]]
     for index, one in enumerate(found):

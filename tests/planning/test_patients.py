@@ -113,7 +113,7 @@ def test_a_roster_knows_scans_and_names_and_shows_neither():
 
 
 def test_no_real_hippocampi_are_joined_so_nnunets_folds_stand(real_data):
-    dataset = find_dataset(real_data / "hippocampus", labelled=True)
+    dataset = find_dataset(real_data / "hippocampus")
     subjects = cache.prepare(dataset.cases, plan_task(dataset.cases, dataset), dataset.coding)
     cases, notes = join(dataset.cases, {subject.id: subject.signature for subject in subjects})
     assert notes == []

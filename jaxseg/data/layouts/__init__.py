@@ -11,28 +11,20 @@ from jaxseg.data.layouts import folders, identify, loose, manifest, nnunet
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
 
-__all__ = ["Case", "Dataset", "discover", "find_dataset", "find_inputs", "find_truths", "no_scans", "with_coding"]
-
 _MANIFESTS = (".csv", ".tsv", ".txt")
 
 
-def find_dataset(path: Path, *, labelled: bool, coding: str | None = None) -> Dataset:
-    """The cases in a case folder, a folder of cases or a CSV manifest.
-
-    If `labelled`, every case must be complete and the coding is decided. Otherwise no label is opened, the coding is
-    set only where the layout or the ids identify one, and an incomplete case fails only when it is loaded.
-    """
-    dataset = discover(path, labelled=labelled)
+def find_dataset(path: Path, coding: str | None = None) -> Dataset:
+    """The cases to train on in a case folder, a folder of cases or a CSV manifest. Every one must be complete."""
+    dataset = discover(path, labelled=True)
     if not dataset.channels:
         raise no_scans(path)
-    if not labelled:
-        return replace(dataset, coding=codings.named(coding) if coding else dataset.coding or identify.by_ids(dataset))
     _require(dataset, dataset.channels)
     return with_coding(dataset, path, coding)
 
 
 def find_inputs(path: Path, task: Task, coding: str | None = None) -> Dataset:
-    """The cases that a model of `task` is to segment, with the coding in which to write their masks."""
+    """The cases that a model of `task` is to segment, and their masks' coding. An incomplete one fails when loaded."""
     path = Path(os.path.abspath(path))
     described = path.exists() and nnunet.root_of(path)
     if path.is_file() and not described and (nifti_stem(path.name) or path.suffix in (".hdr", ".img")):
@@ -112,10 +104,10 @@ def _sorted(dataset: Dataset) -> Dataset:
         if first is case:
             continue
         fault = f"{case.files[0] if case.files else 'another case'} has the same id"
-        if case.channels:
-            unique[case.id.casefold()] = replace(first, faults=(*first.faults, fault))
-        else:
-            unique[case.id.casefold()] = replace(first, label_faults=(*first.label_faults, fault))
+        faults, label_faults = ((fault,), ()) if case.channels else ((), (fault,))
+        unique[case.id.casefold()] = replace(
+            first, faults=first.faults + faults, label_faults=first.label_faults + label_faults
+        )
     return replace(dataset, cases=tuple(unique.values()))
 
 

@@ -83,9 +83,7 @@ def read(
             fault = f"{skipped[session][0].path.name} is not named as a lesion's mask; a CSV manifest can name any file"
             found = [replace(case, label_faults=(fault,)) for case in found]
         cases += found
-    return tuple(cases), _tabled_coding(
-        top, [file for group in labels.values() for file in group]
-    ) if labelled else None
+    return tuple(cases), _tabled_coding(top, [file for file in masks if labelled and ranks[file] == best])
 
 
 def _files(listing: Listing) -> Iterator[_File]:
