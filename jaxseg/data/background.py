@@ -71,7 +71,7 @@ def remove(volume: np.ndarray, background: Background) -> tuple[np.ndarray, boxe
     value, ripple = background.value, background.ripple
     tissue = (volume < value - ripple) | (volume > value + ripple) if ripple else volume != (value or 0)
     if background.padded:
-        tissue &= volume != 0
+        tissue &= (volume != 0) & ~_seam(volume, value)
     if ripple:
         tissue = without_specks(tissue)
     box = boxes.bounding(tissue) or boxes.whole((0, 0, 0))
@@ -81,6 +81,14 @@ def remove(volume: np.ndarray, background: Background) -> tuple[np.ndarray, boxe
     if ripple or background.padded:
         result[~tissue[box]] = 0
     return result, box
+
+
+def _seam(volume: np.ndarray, value: float) -> np.ndarray:
+    """Where resampling has blended a background of `value` with the zeros around it, and no tissue is near."""
+    near = ndimage.maximum_filter(volume == 0, 9, mode="constant", cval=True)
+    sizes = abs(volume - np.float32(value)) * ~near
+    core = without_specks(sizes > _RINGING * typical(boxes.sample(sizes)))
+    return near & ~ndimage.maximum_filter(core, 11) & core.any()
 
 
 def has_ringing(volume: np.ndarray) -> bool:

@@ -80,6 +80,12 @@ def test_ringing_is_not_brain(kind, names):
     assert np.mean(abs(scan.image - standardised(resampled)[BOX])) < 0.02
 
 
+@pytest.mark.parametrize("offset", [300, -300])
+def test_the_seam_between_an_offset_background_and_its_padding_is_not_brain(offset):
+    scan = heads.scan({"t1": there_and_back(np.pad(CLEAN["t1"], 12) + offset)})
+    assert scan.brain.sum() == pytest.approx(BRAIN.sum(), rel=0.02)
+
+
 def test_the_ringing_of_a_sinc_is_not_brain():
     scan = damaged(lambda a: np.fft.ifftn(ndimage.fourier_shift(np.fft.fftn(a), SHIFT)).real, CLEAN)
     assert scan.brain.sum() == pytest.approx(BRAIN.sum(), rel=0.05)
