@@ -140,18 +140,16 @@ def train(
     require(not isinstance(settings, str), 'settings is a list, as in ["sampler.batch=4"]')
     sources = Path(data), _path(val), labels, held_out, folds, _path(splits)
     request = Request(config, *sources, steps, minutes, seed, _path(start_from), tuple(settings))
-    given = config if isinstance(config, Config) else configs.load(config)
-    devices = runtime.cpu_devices_for(configs.adjust(given, settings).sampler.batch)
-    folder, dice = apart.call(partial(_train, request, _path(out), started), devices)
-    return Run(folder, dice, load(folder, config=given))
+    # A copy, for which the other process runs a config file itself.
+    outcome = apart.call(partial(_train, replace(request), _path(out), started), runtime.cpu_devices_for(request.batch))
+    return Run(outcome.folder, outcome.dice, load(outcome.folder, config=request.loaded))
 
 
-def _train(request: Request, out: Path | None, started: float) -> tuple[Path, dict[str, float]]:
+def _train(request: Request, out: Path | None, started: float) -> run.Outcome:
     try:
-        outcome = run.train(request, out, started)
+        return run.train(request, out, started)
     except signals.Stopped as stop:
         raise KeyboardInterrupt(f"{stop}; to resume, repeat the call with out={str(stop.folder)!r}") from None
-    return outcome.folder, outcome.dice
 
 
 def load(*runs: Location, config: Location | Config | None = None) -> Predictor:

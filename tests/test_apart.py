@@ -47,3 +47,8 @@ def test_an_interrupt_lets_it_save_its_work():
 def test_what_cannot_be_sent_runs_in_place(caplog):
     lock = threading.Lock()
     assert apart.call(lambda: lock and os.getpid(), 1) == os.getpid() and "cannot be sent" in caplog.text
+
+
+def test_what_the_other_process_cannot_unpickle_is_called_here(caplog):
+    steep = jax.custom_vjp(lambda x: x)
+    assert apart.call(lambda: steep and os.getpid(), 1) == os.getpid() and "cannot be sent" in caplog.text

@@ -92,6 +92,11 @@ def test_a_cascades_first_stage_follows_the_second():
     assert config.load("cascade").first_stage().epochs == 50
 
 
+def test_a_third_network_is_refused():
+    with pytest.raises(UserError, match="cannot have a locator"):
+        config.Config(locator=config.Locator(config.load("cascade"))).check()
+
+
 def test_an_edited_copy_is_never_silently_passed_over(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "basass.py").write_text("from jaxseg.config import Config\nconfig = Config(epochs=7)")

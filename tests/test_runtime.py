@@ -1,8 +1,12 @@
+import subprocess
+import sys
+
 import jax
 import pytest
 
 from jaxseg.devices import runtime
 from jaxseg.errors import UserError
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -41,3 +45,12 @@ def test_a_jobs_memory_limit_counts(tmp_path, line, file):
 def test_cpu_devices_share_the_batch_evenly(monkeypatch):
     monkeypatch.setattr(runtime, "cores", lambda: 8)
     assert [runtime.cpu_devices_for(batch) for batch in (1, 4, 10, 16)] == [1, 4, 5, 8]
+
+
+def test_preparing_a_study_leaves_the_devices_to_its_runs(phantom_folder):
+    script = (
+        "import sys, jax, pathlib; from jaxseg.planning import planner, request;"
+        "planner.prepare_all(request.Request('quick', pathlib.Path(sys.argv[1])));"
+        "jax.config.update('jax_num_cpu_devices', 3)"  # It raises once they have started.
+    )
+    subprocess.run([sys.executable, "-c", script, phantom_folder], cwd=ROOT, check=True)

@@ -105,7 +105,7 @@ def test_the_examples_in_the_manual_train_and_predict(phantom_folder, tmp_path):
     assert "--config" in jaxseg(*predict, cwd=tmp_path, status=2)
     assert "5 of 5" in jaxseg(*predict, "--config", "mine.py", cwd=tmp_path)
     (tmp_path / "mine.py").write_text("\n".join(examples).replace("** 2", "** 3"))
-    assert "differing in config_code" in jaxseg(*train, cwd=tmp_path, status=2)
+    assert "differing in the code of focal" in jaxseg(*train, cwd=tmp_path, status=2)
 
 
 def test_a_study_with_a_cascade(phantom_folder, tmp_path):

@@ -12,9 +12,9 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from inspect import ismodule
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, BinaryIO, TypeVar
 
 import cloudpickle
 import jax
@@ -26,6 +26,9 @@ from jaxseg.errors import UserError
 T = TypeVar("T")
 
 _log = logging.getLogger("jaxseg")
+_JITTED = type(jax.jit(abs))
+_LOST_IN_A_COPY = ("__qualname__", "__module__", "__wrapped__")
+"""Of classes and jitted functions. Plans and models know a user's code by these."""
 
 
 def call(function: Callable[[], T], cpu_devices: int) -> T:
@@ -35,8 +38,7 @@ def call(function: Callable[[], T], cpu_devices: int) -> T:
     try:
         pickled = _pickled(function)
     except (pickle.PicklingError, TypeError) as error:
-        _log.warning(f"the config cannot be sent to another process ({error}), so it trains in this one, more slowly")
-        return function()
+        return _call_here(function, error)
 
     reader, writer = Pipe(duplex=False)
     ending: dict[str, Any] = {}
@@ -51,6 +53,8 @@ def call(function: Callable[[], T], cpu_devices: int) -> T:
         environment = {"GLIBC_TUNABLES": HUGE_PAGES, **os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": imports}
         status = children.run(command, stdin=task, env=environment, pass_fds=[writer.fileno()])
     listener.join()
+    if "garbled" in ending:
+        return _call_here(function, ending["garbled"])
     if "error" in ending:
         raise ending["error"]
     if status - 128 in (signal.SIGINT, signal.SIGTERM):
@@ -59,6 +63,11 @@ def call(function: Callable[[], T], cpu_devices: int) -> T:
         cause = "was killed, probably for lack of memory" if status == 128 + signal.SIGKILL else f"ended with {status}"
         raise UserError(f"the training process {cause}; the same call with the same `out` resumes")
     return ending["result"]
+
+
+def _call_here(function: Callable[[], T], cause: object) -> T:
+    _log.warning(f"the config cannot be sent to another process ({cause}), so it trains in this one, more slowly")
+    return function()
 
 
 def _on_one_cpu() -> bool:
@@ -73,23 +82,38 @@ def _on_one_cpu() -> bool:
 
 def _pickled(function: Callable[[], Any]) -> bytes:
     """With the code of modules that another process could not import, such as a config file."""
-    borrowed = []
+    borrowed: list[ModuleType] = []
+    names: list[tuple[object, str, object]] = []
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
-            name = part.__name__ if ismodule(part) else getattr(part, "__module__", None) if callable(part) else None
+            name = getattr(part, "__module__", None) if callable(part) else None
+            name = part.__name__ if isinstance(part, ModuleType) else name
             known = cloudpickle.list_registry_pickle_by_value()
             if name in sys.modules and name not in known and not _importable(name):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
                 borrowed.append(sys.modules[name])
+            if isinstance(part, type | _JITTED):
+                names.extend((part, key, getattr(part, key)) for key in _LOST_IN_A_COPY if hasattr(part, key))
             return super().reducer_override(part)
 
     try:
-        Pickler(file := io.BytesIO()).dump(function)
+        pickler = Pickler(file := io.BytesIO())
+        pickler.dump(function)
+        pickler.dump(names.copy())
     finally:
         for module in borrowed:
             cloudpickle.unregister_pickle_by_value(module)
     return file.getvalue()
+
+
+def _unpickled(file: BinaryIO) -> Any:
+    unpickler = pickle.Unpickler(file)
+    function = unpickler.load()
+    for part, key, value in unpickler.load():
+        if getattr(part, key, None) != value:
+            setattr(part, key, value)
+    return function
 
 
 def _importable(module: str) -> bool:
@@ -139,7 +163,11 @@ def _serve(descriptor: int, cpu_devices: int, log_level: int) -> None:
     try:
         # Before unpickling, which may touch a device.
         runtime.start(cpu_devices)
-        send("result", pickle.load(sys.stdin.buffer)())
+        try:
+            function = _unpickled(sys.stdin.buffer)
+        except Exception as error:
+            return send("garbled", str(error))
+        send("result", function())
     except BaseException as error:
         if not isinstance(error, UserError | KeyboardInterrupt):
             error.add_note(f"In the training process:\n{traceback.format_exc()}")

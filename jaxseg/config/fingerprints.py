@@ -3,100 +3,136 @@
 import ast
 import dataclasses
 import dis
-import functools
-import importlib
-import inspect
 import sys
-import sysconfig
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
+from functools import cached_property, partial
+from numbers import Number
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from jaxseg import __version__
-from jaxseg.config.schema import Config
+import numpy as np
+
 from jaxseg.data import records
 
-_LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
+_STACK = ("jaxseg", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names)
+_WRAPPED = ("__wrapped__", "wrapped", "func", "args", "keywords", "fget", "__func__", "__self__", "jvp", "fwd", "bwd")
+"""Where decorators, partials, properties, methods and custom derivatives keep what they were given."""
 
 
-def _digest(text: str) -> str:
-    return f"{zlib.crc32(text.encode()):08x}"
+def digest(facts: object) -> str:
+    return f"{zlib.crc32(str(facts).encode()):08x}"
 
 
 def of_file(path: Path) -> str:
     """Comments do not count."""
-    return _digest(ast.unparse(ast.parse(path.read_bytes())))
+    return digest(ast.unparse(ast.parse(path.read_bytes())))
 
 
-def of_release(shipped: Path) -> str:
-    return _digest(repr([__version__, records.describe(Config()), *map(of_file, sorted(shipped.glob("*.py")))]))
+def of_parts(config: object) -> dict[str, str]:
+    """For each function, class or object of the user's in `config`, a digest of its code and of what that refers to."""
+    facts: dict[str, list[object]] = defaultdict(list)
+    for part in records.parts(config):
+        title = records.title(part.func if isinstance(part, partial) else part)
+        if title.startswith(records.USER) or isinstance(part, partial):
+            # A dataclass's fields are settings, which are compared one by one.
+            code = type(part) if records.is_record(part) else part
+            facts[title.removeprefix(records.USER)] += _Reader(_module_of(code)).facts(code)
+    return {name: digest(found) for name, found in facts.items()}
 
 
-def of_parts(config: Config) -> dict[str, str]:
-    """For each function or class of the user's in `config`, a digest of its code and of what that refers to."""
-    parts = (part.func if isinstance(part, functools.partial) else part for part in records.parts(config))
-    own = [
-        part for part in parts if (callable(part) or dataclasses.is_dataclass(part)) and "user:" in records.title(part)
-    ]
-    return {records.title(part): _digest(repr(list(_facts(part, (), [], top=True)))) for part in own}
+def is_library(module: str) -> bool:
+    folders = Path(getattr(sys.modules.get(module), "__file__", None) or "").parts
+    installed = module != "__main__" and ("site-packages" in folders or "dist-packages" in folders)
+    return installed or module.partition(".")[0] in _STACK
 
 
-def is_library(module: str | None) -> bool:
-    package = (module or "builtins").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package != "__main__" and (package in ("jaxseg", *sys.stdlib_module_names) or file.startswith(_LIBRARIES))
+def _module_of(value: Any) -> str:
+    # A decorator's wrapper claims the module of what it wraps.
+    name = value.__globals__.get("__name__") if isinstance(value, FunctionType) else getattr(value, "__module__", None)
+    return str(name or type(value).__module__)
 
 
-def _facts(value: Any, names: tuple[str, ...], seen: list[Any], top: bool = False) -> Iterator[Any]:
-    """`names` are the attributes that the code which refers to `value` may read from it."""
-    if isinstance(value, dict | tuple | list | functools.partial):
-        items = (value.func, value.args, value.keywords) if isinstance(value, functools.partial) else value
-        for item in items.items() if isinstance(items, dict) else items:
-            yield from _facts(item, names, seen)
-    elif isinstance(value, set | frozenset):
-        yield sorted(map(repr, value))
-    elif isinstance(value, ModuleType):
-        if not is_library(value.__name__):
-            yield from _facts([vars(value)[name] for name in names if name in vars(value)], (), seen)
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names
-        yield from _facts(value.co_consts, names, seen)
-    elif isinstance(value, str | bytes | int | float | None):
-        yield value
-    elif hasattr(value, "tolist") and not isinstance(value, type):
-        yield value.tolist()
-    elif not any(value is earlier for earlier in seen):
-        seen.append(value)
-        yield from _facts(_contents(value, top), _names(value), seen)
+class _Reader:
+    """Follows references through the user's code, and stops at libraries, which may be upgraded."""
+
+    def __init__(self, home: str) -> None:
+        """The module `home` is the user's even if it is installed."""
+        self._home = None if home.partition(".")[0] in _STACK else home
+        self._seen: dict[object, object] = {}
+
+    def _is_own(self, module: str) -> bool:
+        return module == self._home or not is_library(module)
+
+    def facts(self, value: Any, names: tuple[str, ...] = ()) -> Iterator[object]:
+        """`names` are the attributes that the code which refers to `value` may read from a module."""
+        if isinstance(value, str | bytes | Number | Enum | range | slice | np.dtype | None):
+            yield repr(value)
+        elif isinstance(value, dict | tuple | list):
+            for item in value.items() if isinstance(value, dict) else value:
+                yield from self.facts(item, names)
+        elif isinstance(value, set | frozenset):
+            yield sorted(repr(list(_Reader("builtins").facts(item))) for item in value)
+        elif hasattr(type(value), "tolist"):
+            yield value.tolist()
+        elif (visit := (value.__name__, names) if isinstance(value, ModuleType) else id(value)) not in self._seen:
+            self._seen[visit] = value  # Held, so that no other object gets its id.
+            yield from self.facts(self._contents(value, names), _names(value) or names)
+
+    def _contents(self, value: Any, names: tuple[str, ...]) -> list[Any]:
+        if isinstance(value, ModuleType):
+            own = vars(value) if self._is_own(value.__name__) else {}
+            return [own[name] for name in names if name in own and not name.startswith("__")]
+        if isinstance(value, CodeType):
+            return [(step.opname, step.argval) for step in _steps(value)]
+        wrapped = [getattr(value, name) for name in _WRAPPED if hasattr(value, name)]
+        if not self._is_own(_module_of(value)) and not isinstance(value, SimpleNamespace):
+            return wrapped or [records.title(value)]
+        if isinstance(value, FunctionType):
+            return _of_function(value)
+        if isinstance(value, type):
+            # A dataclass's other special methods are generated from its fields.
+            special = "__call__", "__post_init__" if dataclasses.is_dataclass(value) else "__init__"
+            members = {name: each for name, each in vars(value).items() if name in special or not name.startswith("__")}
+            return [value.__bases__, sorted(members.items())]
+        kind = type(value)
+        if wrapped and not self._is_own(kind.__module__):
+            return wrapped
+        state = getattr(value, "__dict__", {}).items()
+        return [kind, {name: each for name, each in state if not isinstance(getattr(kind, name, 0), cached_property)}]
 
 
-def _contents(value: Any, top: bool) -> list[Any]:
-    value = inspect.unwrap(getattr(value, "fget", value))
-    if is_library(getattr(value, "__module__", None)) and not top:
-        return [records.title(value)]
-    if isinstance(value, type):
-        members = [vars(kind).items() for kind in value.__mro__ if kind is value or not is_library(kind.__module__)]
-        return [
-            member for items in members for name, member in items if name == "__call__" or not name.startswith("__")
-        ]
-    if not isinstance(value, FunctionType):
-        # A config's own values are compared one by one, and some of them may change.
-        return [type(value), {} if top and dataclasses.is_dataclass(value) else getattr(value, "__dict__", {})]
-    code, imported = value.__code__, []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            with suppress(ImportError, ValueError):
-                imported.append(importlib.import_module(instruction.argval))
-    constants = tuple(None if constant == value.__doc__ else constant for constant in code.co_consts)
-    read = [value.__globals__[name] for name in _names(value) if name in value.__globals__]
-    enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-    return [code.replace(co_consts=constants), value.__defaults__, value.__kwdefaults__, read, enclosed, imported]
+def _of_function(function: FunctionType) -> list[Any]:
+    """Its code and all that the code takes from outside: defaults, globals, enclosed variables and imports."""
+    found: list[Any] = [function.__code__, function.__defaults__, function.__kwdefaults__]
+    scope = function.__globals__
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # A variable that was never assigned.
+            found.append(cell.cell_contents)
+    for code in _codes(function.__code__):
+        steps = _steps(code)
+        for place, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not step.argval.startswith("__"):
+                found.append(scope.get(step.argval))
+            elif step.opname == "IMPORT_NAME":
+                level, wanted = steps[place - 2].argval, steps[place - 1].argval
+                with suppress(ImportError):
+                    found.append(__import__(step.argval, scope, None, wanted, level))
+    return found
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
+
+
+def _codes(code: CodeType) -> list[CodeType]:
+    return [code, *(each for inner in code.co_consts if isinstance(inner, CodeType) for each in _codes(inner))]
 
 
 def _names(value: Any) -> tuple[str, ...]:
-    code = value if isinstance(value, CodeType) else getattr(inspect.unwrap(value), "__code__", None)
-    nested = [constant for constant in code.co_consts if isinstance(constant, CodeType)] if code else []
-    return (*code.co_names, *(name for inner in nested for name in _names(inner))) if code else ()
+    codes = _codes(value.__code__) if isinstance(value, FunctionType) else []
+    return tuple(name for code in codes for name in code.co_names)

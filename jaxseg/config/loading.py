@@ -5,7 +5,7 @@ import sys
 import traceback
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 from jaxseg.config import fingerprints
@@ -17,6 +17,7 @@ _PACKAGE = Path(__file__).parents[1]
 # Inside the package once installed, beside it in a clone.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _neighbours: list[str] = []
+"""The modules that configs have imported from beside them."""
 
 
 def find(name: str | Path) -> Path:
@@ -40,8 +41,10 @@ def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:
     # Dataclasses resolve their annotations through sys.modules.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        with nullcontext() if path.parent == SHIPPED else _importing_from(path.resolve().parent):
+        with _importing_from(path.resolve().parent):
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            # This makes the imports that the config's functions would make later, while they can be found.
+            fingerprints.of_parts(getattr(module, "config", None))
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         raise UserError(f"{path}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
@@ -54,8 +57,8 @@ def load(name: str | Path, assignments: Sequence[str] = ()) -> Config:
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """Let a config import the modules beside it, as they are now: not as an earlier config found them, or cached."""
-    for name in _neighbours:
-        sys.modules.pop(name, None)
+    while _neighbours and folder != SHIPPED.resolve():
+        sys.modules.pop(_neighbours.pop(), None)
     before, caching = set(sys.modules), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
@@ -64,8 +67,16 @@ def _importing_from(folder: Path) -> Iterator[None]:
     finally:
         sys.path.remove(str(folder))
         sys.dont_write_bytecode = caching
-        new = sys.modules.keys() - before
-        _neighbours[:] = [name for name in new if not fingerprints.is_library(name) and not name.startswith("jaxseg_")]
+        for name in sys.modules.keys() - before:
+            top = folder / name.partition(".")[0]
+            if (top.is_dir() or top.with_suffix(".py").is_file()) and not fingerprints.is_library(name):
+                _neighbours.append(name)
+
+
+def release() -> str:
+    """A digest that changes whenever a shipped config or a default may have."""
+    files = sorted({*_PACKAGE.rglob("*.py"), *SHIPPED.glob("*.py")})
+    return fingerprints.digest([zlib.crc32(file.read_bytes()) for file in files])
 
 
 def adjust(config: Config, assignments: Sequence[str]) -> Config:

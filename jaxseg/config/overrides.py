@@ -7,7 +7,7 @@ import typing
 from typing import Any, TypeVar
 
 from jaxseg import losses
-from jaxseg.data.records import UNIONS, field_names, shipped
+from jaxseg.data.records import UNIONS, field_names, field_types, shipped
 from jaxseg.errors import UserError
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def _replace(settings: Any, path: list[str], text: str) -> Any:
         close = difflib.get_close_matches(name, names, 1)
         hint = f"did you mean '{close[0]}'?" if close else f"the settings here are: {', '.join(names) or 'none'}"
         raise UserError(f"there is no setting '{name}'; {hint}")
-    value, kind = getattr(settings, name), typing.get_type_hints(type(settings))[name]
+    value, kind = getattr(settings, name), field_types(type(settings))[name]
     part = next(iter(typing.get_args(kind)), None) if typing.get_origin(kind) in UNIONS else kind
     if rest and value is None:
         raise UserError(f"{name} is off in this config; {name}=true ahead of this turns it on")

@@ -85,6 +85,7 @@ class Config:
         if self.locator:
             require(min(self.locator.min_voxels, self.locator.margin) >= 0, "the locator's sizes cannot be negative")
             require(self.locator.length > 0, "locator.length must be above 0")
+            require(not self.locator.config.locator, "a cascade has two networks, so a locator cannot have a locator")
             self.first_stage().check()
 
     def first_stage(self) -> "Config":

@@ -105,7 +105,8 @@ def exchange(rows: Array) -> Array:
 
 
 def is_leader() -> bool:
-    return jax.process_index() == 0
+    # Asking for the index starts the devices, which a study must leave to its children.
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
 def say(text: str) -> None:

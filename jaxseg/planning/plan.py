@@ -1,5 +1,6 @@
 """Everything that is decided about a run, decided once. What belongs to the machine is not part of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,9 +8,12 @@ from jaxseg.cleanup import Rule
 from jaxseg.config import Config
 from jaxseg.data import codings, merged
 from jaxseg.data.identity import Roster
-from jaxseg.data.task import Task
+from jaxseg.data.task import Subject, Task
 from jaxseg.data.traits import Profile
 from jaxseg.inference.model import Crop
+
+Subjects = Mapping[str, Subject]
+"""By case."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Asked:
     config_file: str | None
     """A digest of the user's config file."""
     release: str | None
-    """A digest of jaxseg's own configs and defaults."""
+    """A digest of jaxseg itself, with its configs."""
     seed: int
     steps: int | None
     minutes: float | None
@@ -72,10 +76,8 @@ class Plan:
         if not (locator := self.config.locator):
             return [self]
         asked, share = self.asked, locator.length
-        steps, minutes = (
-            asked.steps and max(round(asked.steps * share), 1),
-            asked.minutes and asked.minutes * share / (1 + share),
-        )
+        steps = asked.steps and max(round(asked.steps * share), 1)
+        minutes = asked.minutes and asked.minutes * share / (1 + share)
         first = replace(
             self,
             asked=replace(asked, name=f"{asked.name} locator", steps=steps, minutes=minutes),
@@ -85,6 +87,11 @@ class Plan:
             crop=Crop(locator.min_voxels, locator.margin),
         )
         return [first, self]
+
+    def cases(self, side: str, subjects: Subjects) -> list[Subject]:
+        """Those of a side of the split, with the labels that this stage learns."""
+        chosen = [subjects[case] for case in self.split[side]]
+        return [merged.lesion_subject(subject) for subject in chosen] if self.crop else chosen
 
     def summary(self) -> str:
         task, sampler, fitted = self.task, self.config.sampler, self.fitted

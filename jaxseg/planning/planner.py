@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from jaxseg.config import Config
@@ -15,39 +15,30 @@ from jaxseg.devices import progress
 from jaxseg.errors import require
 from jaxseg.inference.model import Model
 from jaxseg.planning import choices, patients, sides, splits
-from jaxseg.planning.plan import Fitted, Plan
+from jaxseg.planning.plan import Fitted, Plan, Subjects
 from jaxseg.planning.request import Request
 
-Subjects = Mapping[str, Subject]
-"""By case."""
+Ids = tuple[str, ...]
+_FOLDS = 5
 
 
 def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]:
     """Every file is read here, so that a bad one stops the run before it trains."""
     asked, config = request.asked(origin), request.configured(origin)
     datasets, task, subjects = prepare_all(request)
-    signatures = {case: subject.signature for case, subject in subjects.items()}
-    cases, reasons = patients.join([case for dataset in datasets for case in dataset.cases], signatures)
-    whole = _digest([subjects[case] for case in sorted(subjects)])
+    whole = _digest(subjects, sorted(subjects))
 
+    named = [case for dataset in datasets for case in dataset.cases]
+    cases, reasons = patients.join(named, {case: subject.signature for case, subject in subjects.items()})
+    patient_of = {case.id: case.patient for case in cases}
     train, val = _split(request, config, datasets[0], cases)
-    if request.val:
-        splits.require_apart(train, val, f"{request.val} and {request.data}")
-    if origin and origin.roster:
-        named = {case.id: case.patient for dataset in datasets for case in dataset.cases}
-        seen = {case.patient for case in cases if origin.roster.knows(named[case.id], signatures[case.id], case.id)}
-        if unscored := [case.id for case in val if case.patient in seen]:
-            reasons.append(
-                f"The starting model was trained on the patients of {len(unscored)} held-out cases, "
-                f"which are not scored: {', '.join(unscored[:5])}"
-            )
-        val = [case for case in val if case.patient not in seen]
-    elif origin and val:
-        reasons.append("The starting model is too old to know whom it was trained on. Its run folder does know.")
+    if origin and val:
+        val, why = _unseen_by(origin, val, named, patient_of, subjects)
+        reasons += why
 
-    if (learnt := prepare.fit_task(task, [subjects[case.id] for case in train])) != task:
+    if (learnt := prepare.fit_task(task, [subjects[case] for case in train])) != task:
         task, subjects = learnt, _prepare(datasets, learnt)
-    training = [subjects[case.id] for case in train]
+    training = [subjects[case] for case in train]
     require(
         any(any(subject.class_counts[1:]) for subject in training),
         "no training case has any lesion inside its brain, so there is nothing to learn",
@@ -60,41 +51,36 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
         asked,
         config,
         task,
-        patients={case.id: case.patient for case in cases},
+        patients=patient_of,
         dataset=whole,
-        folds=tuple(map(tuple, splits.folds_of(cases, request.folds or 5, request.splits))) if by_fold else (),
-        split={"train": tuple(case.id for case in train), "val": tuple(case.id for case in val)},
-        data=_digest([subjects[case.id] for case in (*train, *val)]),
+        folds=tuple(map(tuple, splits.folds_of(cases, request.folds or _FOLDS, request.splits))) if by_fold else (),
+        split={"train": train, "val": val},
+        data=_digest(subjects, train + val),
         fitted=None,
         reasons=(*reasons, *chosen),
     )
-    return replace(plan, fitted=_fit(plan, datasets[0], training, tuple(sided), origin)), subjects
+    return _fitted(plan, datasets[0], subjects, sided, origin), subjects
 
 
 def resume(request: Request, plan: Plan, origin: Model | None) -> tuple[Plan, Subjects, list[str]]:
     """The subjects of a stored plan, prepared as they were; and in what the request's data differs from the plan's."""
-    datasets = _datasets(request)
-    found = [case for dataset in datasets for case in dataset.cases]
-    # A file of splits names cases, so whose they are changes nothing.
-    cases = [
-        replace(case, patient=case.id if request.splits else plan.patients.get(case.id, case.id)) for case in found
-    ]
-    train, val = ({case.id for case in side} for side in _split(request, plan.config, datasets[0], cases))
-    if train != set(plan.split["train"]) or not (
-        val >= set(plan.split["val"]) if origin else val == set(plan.split["val"])
-    ):
+    data, *_ = datasets = _datasets(request)
+    # Where the user names each side's cases, whose they are changes nothing.
+    whose = {} if request.splits or request.val else plan.patients
+    cases = [replace(case, patient=whose.get(case.id, case.id)) for dataset in datasets for case in dataset.cases]
+    train, val = map(set, _split(request, plan.config, data, cases))
+    unscored = val - set(plan.split["val"]) if origin else set()
+    if (train, val - unscored) != (set(plan.split["train"]), set(plan.split["val"])):
         return plan, {}, ["split"]
-    assert datasets[0].coding
-    if (datasets[0].channels, datasets[0].coding.values) != (plan.task.channels, plan.task.coding.values):
+    assert data.coding
+    if (data.channels, data.coding.values) != (plan.task.channels, plan.task.coding.values):
         return plan, {}, ["channels or labels"]
     subjects = _prepare(datasets, plan.task)
+    if plan.data != _digest(subjects, plan.split["train"] + plan.split["val"]):
+        return plan, {}, ["data"]
     if not plan.fitted:
-        training = [subjects[case] for case in plan.split["train"]]
-        plan = replace(
-            plan, fitted=_fit(plan, datasets[0], training, tuple(sides.sided_axes(training, plan.task)), origin)
-        )
-    same = plan.data == _digest([subjects[case] for case in (*plan.split["train"], *plan.split["val"])])
-    return plan, subjects, [] if same else ["data"]
+        plan = _fitted(plan, data, subjects, sides.sided_axes(plan.cases("train", subjects), plan.task), origin)
+    return plan, subjects, []
 
 
 def prepare_all(request: Request) -> tuple[list[Dataset], Task, Subjects]:
@@ -124,31 +110,47 @@ def _prepare(datasets: Sequence[Dataset], task: Task) -> Subjects:
     return {subject.id: subject for subject in subjects}
 
 
-def _split(request: Request, config: Config, data: Dataset, cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
+def _split(request: Request, config: Config, data: Dataset, cases: Sequence[Case]) -> tuple[Ids, Ids]:
     if request.val:
         own = {case.id for case in data.cases}
-        return [case for case in cases if case.id in own], [case for case in cases if case.id not in own]
-    return splits.split(
-        cases, fraction=config.train_fraction, fold=request.fold, folds=request.folds or 5, splits_file=request.splits
+        train, val = [case for case in cases if case.id in own], [case for case in cases if case.id not in own]
+        splits.require_apart(train, val, f"{request.val} and {request.data}")
+    else:
+        folds, fraction = request.folds or _FOLDS, config.train_fraction
+        train, val = splits.split(cases, fraction=fraction, fold=request.fold, folds=folds, splits_file=request.splits)
+    return tuple(case.id for case in train), tuple(case.id for case in val)
+
+
+def _unseen_by(
+    origin: Model, val: Ids, named: Sequence[Case], patient_of: dict[str, str], subjects: Subjects
+) -> tuple[Ids, list[str]]:
+    """The held-out cases of patients that `origin` was not trained on, and what there is to say of that."""
+    if not (roster := origin.roster):
+        return val, ["The starting model is too old to know whom it was trained on. Its run folder does know."]
+    seen = {patient_of[case.id] for case in named if roster.knows(case.patient, subjects[case.id].signature, case.id)}
+    unscored = [case for case in val if patient_of[case] in seen]
+    reason = (
+        f"The starting model was trained on the patients of {len(unscored)} held-out cases, "
+        f"which are not scored: {', '.join(unscored[:5])}"
     )
+    return tuple(case for case in val if case not in unscored), [reason] if unscored else []
 
 
-def _fit(
-    plan: Plan, data: Dataset, training: Sequence[Subject], sided: tuple[int, ...], origin: Model | None
-) -> Fitted:
-    own = set(plan.split["train"])
+def _fitted(plan: Plan, data: Dataset, subjects: Subjects, sided: Iterable[int], origin: Model | None) -> Plan:
+    own, training = set(plan.split["train"]), plan.cases("train", subjects)
     names = [name for case in data.cases if case.id in own for name in (case.patient, plan.patients[case.id])]
     roster = identity.Roster.of(names, [subject.signature for subject in training])
-    return Fitted(
+    fitted = Fitted(
         plan.config.cleanup.fit(training, plan.task) if plan.config.cleanup else None,
-        sided,
+        tuple(sided),
         Profile.of([subject.traits for subject in training]),
         roster | origin.roster if origin and origin.roster else roster,
     )
+    return replace(plan, fitted=fitted)
 
 
-def _digest(subjects: Sequence[Subject]) -> str:
+def _digest(subjects: Subjects, cases: Iterable[str]) -> str:
     digest = hashlib.sha256()
-    for subject in subjects:
+    for subject in (subjects[case] for case in cases):
         digest.update(repr(subject.class_counts).encode() + subject.image[len(subject.brain) // 2].tobytes())
     return digest.hexdigest()

@@ -1,7 +1,6 @@
 """What a user asks of a run."""
 
 import json
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxseg import config as configs
-from jaxseg.config import MACHINE, Config, fingerprints
+from jaxseg.config import MACHINE, Config, fingerprints, loading
 from jaxseg.config.overrides import override
 from jaxseg.data import records
 from jaxseg.errors import require
@@ -74,14 +73,14 @@ class Request:
 
     def asked(self, origin: Model | None) -> Asked:
         config, path = self.configured(origin), None if isinstance(self.config, Config) else configs.find(self.config)
-        name = path.stem if path else f"custom-{zlib.crc32(json.dumps(_described(self.loaded)).encode()):08x}"
+        name = path.stem if path else f"custom-{fingerprints.digest(json.dumps(_described(self.loaded)))}"
         return Asked(
             f"{name}-tuned" if origin else name,
             _described(config),
             tuple(setting.partition("=")[0].strip() for setting in self.settings),
             fingerprints.of_parts(config),
             fingerprints.of_file(path) if path and path.parent != configs.SHIPPED else None,
-            fingerprints.of_release(configs.SHIPPED),
+            loading.release(),
             self.seed,
             self.steps,
             self.minutes,
@@ -90,26 +89,22 @@ class Request:
 
     def changes(self, stored: Asked, origin: Model | None) -> list[str]:
         """In what this asks for another run than `stored` did."""
-        now, keys = self.asked(origin), ["seed", "steps", "minutes", "origin"]
-        values = records.differences(stored.config, now.config)
-        if stored.config_code is not None:
-            keys.append("config_code")
-        if not (given := isinstance(self.config, Config)):
-            keys.append("name")
+        now, is_file = self.asked(origin), not isinstance(self.config, Config)
+        options = ["seed", "steps", "minutes", "origin", *(["name"] if is_file else [])]
+        settings = records.differences(stored.config, now.config)
         if now.release != stored.release:
             # The shipped configs and defaults may have changed since, so compare only what the user wrote.
-            written = (*stored.settings, *now.settings)
-            if given:
-                defaults = records.flatten(_described(Config()))
-                written += tuple(
-                    key for key, value in records.flatten(now.config).items() if value != defaults.get(key)
-                )
+            written = {*stored.settings, *now.settings}
+            if is_file:
+                options.append("config_file")
             else:
-                keys.append("config_file")
-            values = [key for key in values if key.removesuffix(".type") in written or key in written]
+                written.update(records.differences(_described(Config()), now.config))
+            settings = [key for key in settings if written & {key, key.removesuffix(".type")}]
+        code = [] if stored.config_code is None else records.differences(stored.config_code, now.config_code)
         return [
-            *(f"config.{key}" for key in values),
-            *(key for key in keys if getattr(now, key) != getattr(stored, key)),
+            *(f"config.{key}" for key in settings),
+            *(f"the code of {name}" for name in code),
+            *(key for key in options if getattr(now, key) != getattr(stored, key)),
         ]
 
 

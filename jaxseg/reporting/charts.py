@@ -12,8 +12,9 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from jaxseg.metrics.overlap import row_shares
 from jaxseg.reporting.comparison import Result, case_dice
-from jaxseg.reporting.runs import Record, Run
 from jaxseg.reporting.style import INK, MOST_SHOWN, class_colour, colour, legend, panels
+from jaxseg.storage.run_folder import Record
+from jaxseg.storage.runs import Run
 
 _LINE_STYLES: dict[str, Literal["-", "--"]] = {"train": "-", "validation": "--"}
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxseg.errors import UserError
 from jaxseg.metrics.overlap import dice
-from jaxseg.reporting.runs import Run
+from jaxseg.storage.runs import Run
 
 PUBLISHED_REGIONS = ("WT", "TC", "ET")
 RESAMPLES = 2000
@@ -74,10 +74,10 @@ def experiments(runs: list[Run]) -> dict[str, list[Run]]:
     for run in runs:
         if (run.task.coding.classes, run.task.coding.regions) != (expected.classes, expected.regions):
             raise UserError(f"{run.folder} and {runs[0].folder} have different classes or regions: report them apart")
-        groups.setdefault((run.name, json.dumps(run.recipe(), sort_keys=True)), []).append(run)
+        groups.setdefault((run.name, json.dumps(run.recipe, sort_keys=True)), []).append(run)
 
     def name(run: Run) -> str:
-        own, others = run.recipe(), [group[0].recipe() for group in groups.values() if group[0].name == run.name]
+        own, others = run.recipe, [group[0].recipe for group in groups.values() if group[0].name == run.name]
         varied = [key for key in own if any(other.get(key, own[key]) != own[key] for other in others)]
         # A part that is swapped or switched is named once, and not by each of its settings.
         varied += [
@@ -131,7 +131,7 @@ def _estimates(scores: dict[str, dict[str, float]]) -> dict[str, Estimate]:
 
 def _published(run: Run) -> dict[str, float]:
     """The published Dice, unless the run's regions are those of another task."""
-    scores = run.plan["config"].get("published")
+    scores = run.published
     if not scores or not set(PUBLISHED_REGIONS) <= dict(run.task.coding.regions).keys():
         return {}
     return dict(zip(PUBLISHED_REGIONS, scores, strict=True))

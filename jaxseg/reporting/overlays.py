@@ -10,8 +10,9 @@ from matplotlib.patches import Patch
 
 from jaxseg.data.task import IGNORED, Task
 from jaxseg.metrics.overlap import dice
-from jaxseg.reporting.runs import Run, Slice
 from jaxseg.reporting.style import class_colour, legend, panels
+from jaxseg.storage.run_folder import Slice
+from jaxseg.storage.runs import Run
 
 _OPACITY = 0.65
 _IGNORED_COLOUR = "#9467bd"

@@ -1,8 +1,11 @@
 """Orbax checkpoints of host arrays, written by one process in the background. The last two are kept."""
 
 import logging
+import os
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,7 +14,9 @@ from typing import Any
 
 import jax
 
-from jaxseg.errors import UserError
+from jaxseg.errors import UserError, require
+
+_STRAGGLER_SECONDS = 0.3
 
 
 def _name(key: Any) -> str:
@@ -73,13 +78,31 @@ class Checkpoints:
             reader = self._orbax.Checkpointer(handler, multiprocessing_options=self._alone)
             try:
                 # Before format 3 the arrays lay in the step's own folder.
-                leaves = reader.restore(path / "default" if (path / "default").is_dir() else path)
-                return jax.tree.map_with_path(lambda key, _, leaves=leaves: leaves[_name(key)], like)
+                with _failing_quietly():
+                    leaves = reader.restore(path / "default" if (path / "default").is_dir() else path)
             except Exception as error:  # Orbax wraps what TensorStore raises in a bare Exception.
                 logging.getLogger("jaxseg").warning(f"{path} is damaged, so its steps are repeated ({_gist(error)})")
-                shutil.rmtree(self._folder / "damaged", ignore_errors=True)
-                path.rename(self._folder / "damaged")
+                shutil.rmtree(aside := self._folder / "damaged" / path.name, ignore_errors=True)
+                os.renames(path, aside)
+                continue
+            names = [_name(key) for key, _ in jax.tree.leaves_with_path(like)]
+            lacking = [name for name in names if name not in leaves]
+            require(not lacking, f"{path} is of another network or optimiser: it has no {', '.join(lacking[:3])}")
+            return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in names])
         return None
+
+
+@contextmanager
+def _failing_quietly() -> Iterator[None]:
+    """When one of Orbax's reads fails, each that is still under way prints a traceback as it ends."""
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        yield
+    except Exception:
+        time.sleep(_STRAGGLER_SECONDS)
+        raise
+    finally:
+        sys.unraisablehook = hook
 
 
 def _gist(error: Exception) -> str:

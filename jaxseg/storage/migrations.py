@@ -1,12 +1,13 @@
 """What earlier releases stored, in today's format."""
 
+import json
 import re
-import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 from jaxseg.cleanup import Cleanup, Rule
 from jaxseg.data import records
@@ -22,6 +23,7 @@ _SETTINGS_BEFORE_2: dict[str, Any] = dict.fromkeys(("augmentation", "averaging",
     "outputs": "classes",
     "fit_sizes": False,
 }
+_DAMAGE = ValueError, LookupError, TypeError, AttributeError, EOFError, FileNotFoundError, BadZipFile, zlib.error
 _PATIENT_IN_1 = re.compile(r"(brats-[a-z-]+-\d+)-\d+|(brats1[789]_.+_.+)_\d+|(sub-[a-z0-9]+)_.+|(.*)", re.IGNORECASE)
 
 
@@ -31,7 +33,7 @@ def reading(path: Path, advice: str = "") -> Iterator[Path]:
         yield path
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, EOFError, FileNotFoundError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise UserError(
             f"{path} is damaged or was not written by jaxseg: {type(error).__name__}: {error}{advice}"
         ) from error
@@ -55,14 +57,13 @@ def plan(stored: dict[str, Any]) -> dict[str, Any]:
     machine = {name: config.pop(name, None) for name in ("form", "pool_gb", "checkpoint_seconds")}
     asked: dict[str, Any] = {key: stored[key] for key in ("name", "seed", "steps", "minutes")} | {
         "config": config | {"sampler": config["sampler"] | (stored.get("size_limits") or {})},
-        "settings": [],
         "config_code": None,
         "config_file": stored["config_code"],
         "release": None,
         "origin": (stored.get("origin") or {}).get("weights"),
     }
     return stored | {
-        "asked": asked,
+        "asked": asked | {"settings": _chosen(asked["config"], None if stored["config_code"] else stored["name"])},
         "config": config,
         "machine": machine,
         "task": _task(stored["task"]),
@@ -72,6 +73,15 @@ def plan(stored: dict[str, Any]) -> dict[str, Any]:
         "fitted": None,
         "reasons": [],
     }
+
+
+def _chosen(config: dict[str, Any], name: str | None) -> list[str]:
+    """The keys of the values that a user must have set, since the shipped config `name`, or any other, lacked them."""
+    released = json.loads(Path(__file__).with_name("shipped_in_format_2.json").read_bytes())
+    if base := released.get(str(name).removesuffix("-tuned")):
+        return records.differences(_config(base), config)
+    shipped = [records.flatten(_config(each)) for each in released.values()]
+    return [key for key, value in records.flatten(config).items() if all(each.get(key) != value for each in shipped)]
 
 
 def _patient(case: str) -> str:

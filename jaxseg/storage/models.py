@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxseg.data import records
 from jaxseg.data.files import atomic
-from jaxseg.errors import require
+from jaxseg.errors import UserError, require
 from jaxseg.inference.model import Model, Stage
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS
@@ -38,7 +39,7 @@ def load(path: Path, configs: Sequence[Any] = (), *, verified: bool = True) -> M
     """Open a run folder or its `model` folder. A user's own network is looked for in `configs`."""
     folder = path / "model" if (path / "model").is_dir() else path
     require((folder / "model.json").is_file(), f"{path}: no model.json here; is it the folder of a finished run?")
-    known = [part for config in configs for part in records.parts(config)]
+    known = list(records.parts(list(configs)))
     with migrations.reading(folder / "model.json") as file:
         model = records.restore(Model, migrations.model(json.loads(file.read_bytes())), known)
     mend = "; its run's train command makes it again, from the last checkpoint"
@@ -48,9 +49,10 @@ def load(path: Path, configs: Sequence[Any] = (), *, verified: bool = True) -> M
             earlier = weights.pop("locator", None)
             stages.append(replace(stage, variables=weights))
             weights = earlier
-    run = folder.resolve().parent
-    if model.roster is None and folder.resolve().name == "model" and (run / "config.json").is_file():
-        model = replace(model, roster=migrations.roster(RunFolder(run).plan() or {}))
+    run = RunFolder(folder.resolve().parent)
+    if model.roster is None and folder.resolve() == run.model:
+        with suppress(UserError), run.reading_plan():  # The model works without it.
+            model = replace(model, roster=migrations.roster(run.plan() or {}))
     model = replace(model, stages=tuple(reversed(stages)))
     return verify(model, path) if verified else model
 
@@ -58,7 +60,9 @@ def load(path: Path, configs: Sequence[Any] = (), *, verified: bool = True) -> M
 def verify(model: Model, path: Path) -> Model:
     """A folder holds no code, so only answers show that a user's network is still the same. This starts the devices."""
     for stage in model.stages:
-        same = not stage.probe or np.allclose(_probe(stage, model), stage.probe, rtol=1e-3, atol=1e-3)
+        answers = _probe(stage, model)
+        # Before format 3 no answers were kept, but the weights must still fit.
+        same = np.allclose(answers, stage.probe or answers, rtol=1e-3, atol=1e-3)
         require(
             same, f"{path}: {type(stage.network).__name__} is not the network that was trained; its code has changed"
         )
@@ -67,7 +71,7 @@ def verify(model: Model, path: Path) -> Model:
 
 def _probe(stage: Stage, model: Model) -> tuple[float, ...]:
     """Some of the logits that a user's own network gives for a fixed image; nothing for a shipped one."""
-    if "user:" not in json.dumps(records.describe(stage.network)):
+    if records.USER not in json.dumps(records.describe(stage.network)):
         return ()
     shape = (1, *[-(-16 // stage.network.multiple) * stage.network.multiple] * 3, len(model.task.channels))
     image = np.float32(2 * np.sin(np.arange(np.prod(shape)) ** 2.0)).reshape(shape)

@@ -2,33 +2,44 @@
 
 from dataclasses import replace
 from importlib.metadata import version
-from typing import Any
 
 import jax
 
 from jaxseg import __version__, losses
 from jaxseg.config import MACHINE, Config
 from jaxseg.data import records
-from jaxseg.planning.plan import Plan
+from jaxseg.devices.parallel import on_leader
+from jaxseg.planning.plan import Asked, Plan
 from jaxseg.storage import migrations
+from jaxseg.storage.run_folder import Record, RunFolder
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-def describe(plan: Plan) -> dict[str, Any]:
+def describe(plan: Plan) -> Record:
     stored = records.describe(plan)
-    return (
-        {"format": migrations.FORMAT}
-        | stored
-        | {
-            "machine": {name: stored["config"].pop(name) for name in MACHINE},
-            "devices": [device.device_kind for device in jax.devices()],
-            "versions": {"jaxseg": __version__} | {name: version(name) for name in _LIBRARIES},
-        }
-    )
+    machine = {
+        "machine": {name: stored["config"].pop(name) for name in MACHINE},
+        "devices": [device.device_kind for device in jax.devices()],
+        "versions": {"jaxseg": __version__} | {name: version(name) for name in _LIBRARIES},
+    }
+    return {"format": migrations.FORMAT} | stored | machine
 
 
-def restore(stored: dict[str, Any], config: Config) -> Plan:
+def asked(folder: RunFolder) -> Asked | None:
+    """Of the folder's run, if it has one. This part needs none of the user's code."""
+    stored = on_leader(folder.plan)
+    with folder.reading_plan():
+        return records.restore(Asked, stored["asked"]) if stored else None
+
+
+def load(folder: RunFolder, config: Config) -> Plan:
+    stored = on_leader(folder.plan)
+    with folder.reading_plan():
+        return restore(stored or {}, config)
+
+
+def restore(stored: Record, config: Config) -> Plan:
     """`config` is that of the command that resumes the run. It supplies the user's code, and the use of the machine."""
     fields = {name: value for name, value in stored.items() if name in Plan.__annotations__}
     plan = records.restore(Plan, fields, [*records.parts(config), *losses.SHIPPED.values()])

@@ -4,7 +4,7 @@ import itertools
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from jaxseg.storage import migrations
 
 Record = dict[str, Any]
 Slice = dict[str, np.ndarray]
+_EARLIER = "locator"
 
 
 class RunFolder:
@@ -24,6 +25,7 @@ class RunFolder:
         self.path = path
         self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
         self._plan, self._log, self._scores = path / "config.json", path / "metrics.jsonl", path / "validation.json"
+        self._spare_plan = path / ".config.json"
         self._board: Any = None
 
     @classmethod
@@ -34,10 +36,9 @@ class RunFolder:
                 break
         return cls(path)
 
-    @property
-    def first_stage(self) -> "RunFolder":
-        """Of a cascade: a run of its own."""
-        return RunFolder(self.path / "locator")
+    def stages(self, count: int) -> list["RunFolder"]:
+        """A folder for each network of a cascade, ending with this one."""
+        return [*RunFolder(self.path / _EARLIER).stages(count - 1), self] if count else []
 
     def plan(self) -> Record | None:
         """In today's format, or None if the folder is free for a run. The file is left as it is."""
@@ -45,34 +46,50 @@ class RunFolder:
             free = not self.path.is_file() and all(file.name.startswith(".") for file in self.path.glob("*"))
             require(free, f"{self.path} is not a run folder: it has no config.json, and is not empty")
             return None
-        with migrations.reading(self._plan):
-            return migrations.plan(json.loads(self._plan.read_bytes()))
+        with self.reading_plan():
+            try:
+                stored = json.loads(self._plan.read_bytes())
+            except ValueError:
+                if not self._spare_plan.is_file():
+                    raise
+                stored = json.loads(self._spare_plan.read_bytes())
+            return migrations.plan(stored)
+
+    def reading_plan(self) -> AbstractContextManager[Path]:
+        """Turns whatever a damaged plan raises into a message."""
+        return migrations.reading(self._plan)
+
+    def keep_plan(self, plan: Record) -> None:
+        """Store it, unless the run has one."""
+        if not self._plan.exists():
+            _write_json(self._spare_plan, plan)
+            _write_json(self._plan, plan)
 
     @contextmanager
     def claimed(self, plan: Record) -> Iterator[None]:
-        """Hold the folder against other processes, and store `plan` unless it is there."""
+        """Hold the folder against other processes, for the run that `plan` describes."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock", blocking=False).acquire()
         except filelock.Timeout:
             raise UserError(f"{self.path} is in use by another process") from None
         with lock:
-            if not self._plan.exists():
-                _write_json(self._plan, plan)
+            self.keep_plan(plan)
             stored = self.plan() or plan
-            same = plan.get("crop") or all(plan["asked"][key] == value for key, value in stored["asked"].items())
+            same = stored["asked"].items() <= plan["asked"].items() and stored["data"] == plan["data"]
             require(same, f"{self.path} was taken by another run meanwhile")
-            try:
-                yield
-            finally:
-                if self._board:
-                    self._board.close()
+            yield
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+            self._board = None
 
     def discard(self) -> None:
         """Leave the folder free for another run."""
-        for folder in (self.checkpoints, self.path / "tensorboard", self.path / "slices", self.first_stage.path):
+        for folder in (self.checkpoints, self.path / "tensorboard", self.path / "slices", self.path / _EARLIER):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self._log, self._plan):
+        for file in (self._log, self._plan, self._spare_plan):
             file.unlink(missing_ok=True)
 
     def records(self) -> list[Record]:
@@ -80,11 +97,9 @@ class RunFolder:
         records = []
         for line in self._log.read_bytes().splitlines() if self._log.exists() else []:
             with suppress(ValueError, TypeError):
-                records += [record] if {"kind", "step"} <= (record := dict(json.loads(line))).keys() else []
+                if {"kind", "step"} <= (record := dict(json.loads(line))).keys():
+                    records.append(record)
         return records
-
-    def final_record(self) -> Record | None:
-        return next((record for record in self.records() if record["kind"] == "final"), None)
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after the checkpoint that is being resumed, and any end that the run had reached."""
@@ -92,6 +107,12 @@ class RunFolder:
         with atomic(self._log) as path:
             path.write_text("".join(json.dumps(record) + "\n" for record in kept), encoding="utf-8")
         self.report.unlink(missing_ok=True)
+
+    def finish_again(self, dice: dict[str, float]) -> None:
+        """End the log where it has got to, with these scores."""
+        last = [{"step": 0, "epoch": 0, "seconds": 0.0}, *self.records()][-1]
+        self.rewind(last["step"])
+        self.log({"kind": "final", "dice": dice} | {key: last[key] for key in ("step", "epoch", "seconds")})
 
     def log(self, record: Record) -> None:
         from tensorboardX import SummaryWriter  # Late, to reach the first step sooner.

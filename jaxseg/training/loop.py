@@ -57,6 +57,10 @@ class Loop:
             if resumed_at is not None:
                 # Preparing again must not eat the time that the schedule still needs.
                 self._zero = time.monotonic() - resumed_at
+                if self._pace.seconds:
+                    # A run that was going to end late still gets the rest of its least share.
+                    undone = 1 - self._trainer.step / self._total
+                    self._pace.reserve(resumed_at, _LEAST_TRAINING * self._pace.seconds * undone)
             self._saved = self.seconds()
             with signals.deferred() as received:
                 if self._trainer.step != self._total:

@@ -47,6 +47,8 @@ def test_it_predicts_the_same_and_is_reported(released):
     roster = models.load(run / "finished" / "model").roster
     assert [roster.knows(split[side][0], None) for side in ("train", "val")] == [True, False]
     assert models.load(Path(shutil.copytree(run / "finished" / "model", "alone"))).roster is None
+    (run / "finished" / "config.json").write_text("{")
+    assert models.load(run / "finished").roster is None
 
 
 def test_it_resumes_under_its_own_plan_to_the_releases_weights(released, capsys):

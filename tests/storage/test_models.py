@@ -51,6 +51,15 @@ def test_a_users_network_gets_back_its_settings_and_must_not_have_changed(model,
         models.load(tmp_path, [Config(own_network(1.1)())])
 
 
+def test_a_released_model_has_no_answers_to_compare_but_its_weights_must_fit(model):
+    def with_widths(*widths):
+        return replace(model, stages=(replace(model.stages[0], network=own_network(1)(widths)),))
+
+    models.verify(with_widths(4, 8), "run")
+    with pytest.raises(UserError, match="Own is not the network that was trained"):
+        models.verify(with_widths(4, 6), "run")
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [

@@ -1,12 +1,13 @@
 """Stopping a run in every way, and getting the same weights."""
 
+import errno
 import json
 import os
 import shutil
 import signal
 import socket
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import filelock
@@ -18,7 +19,6 @@ import pytest
 from jaxseg.devices import runtime, signals
 from jaxseg.errors import UserError
 from jaxseg.storage.checkpoints import Checkpoints
-from jaxseg.storage.migrations import FORMAT
 from jaxseg.storage.run_folder import RunFolder
 from jaxseg.training import loop
 from jaxseg.training import run as running
@@ -82,7 +82,7 @@ def light_run(phantom_folder, tmp_path_factory):
 @pytest.mark.parametrize(
     "patterns",
     [
-        ["metrics.jsonl"],
+        ["metrics.jsonl", "config.json"],
         ["model/weights.npz"],
         ["model/model.json", "validation.json", "slices/*"],
         ["model/weights.npz", "checkpoints/9/**/*"],
@@ -102,6 +102,40 @@ def test_truncated_files_are_made_again_from_what_is_left(phantom_folder, light_
     assert records(run)[-1] == records(light_run)[-1]
 
 
+@pytest.mark.parametrize("key", ["asked", "split", "task", "fitted"])
+def test_a_plan_that_has_lost_a_part_is_named(phantom_folder, light_run, tmp_path, key):
+    stored = json.loads((light_run / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({name: stored[name] for name in stored if name != key}))
+    with pytest.raises(UserError, match=r"config\.json is damaged"):
+        train_here(phantom_folder, tmp_path, *LIGHT, steps=9)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_checkpoints_that_cannot_be_used_are_never_deleted(light_run, tmp_path):
+    checkpoints = Checkpoints(shutil.copytree(light_run / "checkpoints", tmp_path / "checkpoints"))
+    steps = checkpoints.steps()
+    with pytest.raises(UserError, match="of another network or optimiser: it has no other"):
+        checkpoints.restore({"other": 0})
+    assert checkpoints.steps() == steps
+    for path in tmp_path.rglob("manifest.ocdbt"):
+        path.write_bytes(b"")
+    assert checkpoints.restore({"seconds": 0}) is None
+    assert sorted(int(path.name) for path in tmp_path.glob("checkpoints/damaged/*")) == steps
+
+
+def test_a_write_that_fails_in_the_background_is_reported_and_costs_no_checkpoint(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with closing(Checkpoints(tmp_path)) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"x": np.array([step])})
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="is the disk full"), closing(checkpoints):
+        patch.setattr(os, "rename", fail)
+        checkpoints.save(3, {"x": np.array([3])})
+    assert checkpoints.steps() == [1, 2] and checkpoints.restore({"x": 0}) == {"x": 2}
+
+
 def test_a_model_without_checkpoints_is_not_trained_anew(phantom_folder, light_run, tmp_path, monkeypatch):
     run = shutil.copytree(light_run, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "metrics.jsonl"))
     monkeypatch.delattr(Trainer, "advance")
@@ -111,7 +145,7 @@ def test_a_model_without_checkpoints_is_not_trained_anew(phantom_folder, light_r
 
 def test_the_log_is_appended_to(tmp_path):
     folder, inodes = RunFolder(tmp_path), set()
-    with folder.claimed({"format": FORMAT, "asked": {}}):
+    with closing(folder):
         for step in range(3):
             folder.log({"kind": "train", "step": step, "dice": {}})
             os.link(tmp_path / "metrics.jsonl", tmp_path / str(step))
@@ -125,10 +159,8 @@ def test_minutes_that_preparing_has_spent_give_no_run(phantom_folder, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("step_seconds", "delivered"), [(0.5, True), (5, False)])
-def test_a_budget_that_compiling_has_spent_gives_a_trained_model_or_none(
-    phantom_folder, tmp_path, monkeypatch, step_seconds, delivered
-):
+def slow_steps(monkeypatch, step_seconds):
+    """The first takes 70 s, on a clock that nothing else moves."""
     clock, advance = SimpleNamespace(now=0.0), Trainer.advance
     clock.monotonic = lambda: clock.now
 
@@ -139,9 +171,23 @@ def test_a_budget_that_compiling_has_spent_gives_a_trained_model_or_none(
     monkeypatch.setattr(Trainer, "advance", slow)
     for module in (loop, running):
         monkeypatch.setattr(module, "time", clock)
+
+
+@pytest.mark.parametrize(("step_seconds", "delivered"), [(0.5, True), (5, False)])
+def test_a_budget_that_compiling_has_spent_gives_a_trained_model_or_none(
+    phantom_folder, tmp_path, monkeypatch, step_seconds, delivered
+):
+    slow_steps(monkeypatch, step_seconds)
     with nullcontext() if delivered else pytest.raises(UserError, match="make no model"):
         train_here(phantom_folder, tmp_path, *LIGHT, minutes=1, started=0.0)
     assert records(tmp_path)[-1]["step"] >= 25 if delivered else RunFolder(tmp_path).plan() is None
+
+
+def test_a_run_that_was_going_to_end_late_still_trains_when_resumed(phantom_folder, tmp_path, monkeypatch):
+    slow_steps(monkeypatch, 0.5)
+    stopped(monkeypatch, 4, lambda: train_here(phantom_folder, tmp_path, *LIGHT, minutes=1, started=0.0))
+    train_here(phantom_folder, tmp_path, *LIGHT, minutes=1, started=0.0)
+    assert records(tmp_path)[-1]["step"] >= 25
 
 
 def wait_for_a_new_checkpoint(run, process):
