@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 from jaxseg.commands import check
+from jaxseg.errors import UserError
 from tests.data import scans
 
 
@@ -44,3 +46,8 @@ def test_scans_without_labels_are_no_problem(tmp_path, capsys):
     scans.brats(tmp_path)["seg"].unlink()
     assert check.main([str(tmp_path)]) == 0
     assert "0 labelled" in capsys.readouterr().out
+
+
+def test_a_misspelt_setting_is_named_before_any_file_is_read(tmp_path):
+    with pytest.raises(UserError, match="did you mean 'epochs'"):
+        check.main([str(tmp_path), "--set", "epocs=3"])

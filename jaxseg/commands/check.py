@@ -13,6 +13,7 @@ from jaxseg.errors import UserError
 
 if TYPE_CHECKING:
     from jaxseg.data.survey import Survey
+    from jaxseg.planning.request import Request
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -25,14 +26,17 @@ def main(argv: list[str] | None = None) -> int:
     from rich.progress import Progress
 
     from jaxseg.data.survey import survey
+    from jaxseg.planning.request import Request
 
+    request = Request.of(vars(args))
+    request.configured()  # A mistake in the options is named before the data is read.
     log, notices = logging.getLogger("jaxseg"), BufferingHandler(capacity=sys.maxsize)
     log.addHandler(notices)
     try:
         with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
             bar = progress.add_task("Reading", total=None)
             found = survey(args.data, args.labels, lambda total: progress.update(bar, total=total, advance=1))
-        plan = _plan(args, found)
+        plan = _plan(request, found)
     finally:
         log.removeHandler(notices)
 
@@ -48,14 +52,13 @@ def main(argv: list[str] | None = None) -> int:
     return 2 if found.problems else 0
 
 
-def _plan(args: argparse.Namespace, found: "Survey") -> str | None:
+def _plan(request: "Request", found: "Survey") -> str | None:
     if found.problems or not found.class_counts:
         return None
     from jaxseg.planning import planner
-    from jaxseg.planning.request import Request
 
     try:
-        return planner.make(Request.of(vars(args)))[0].summary()
+        return planner.make(request)[0].summary()
     except UserError as error:
         found.problems.append(str(error))
         return None

@@ -57,10 +57,6 @@ class Loop:
             if resumed_at is not None:
                 # Preparing again must not eat the time that the schedule still needs.
                 self._zero = time.monotonic() - resumed_at
-                if self._pace.seconds:
-                    # A run that was going to end late still gets the rest of its least share.
-                    undone = 1 - self._trainer.step / self._total
-                    self._pace.reserve(resumed_at, _LEAST_TRAINING * self._pace.seconds * undone)
             self._saved = self.seconds()
             with signals.deferred() as received:
                 if self._trainer.step != self._total:
@@ -105,10 +101,12 @@ class Loop:
 
     def _train(self, show: progress.Show, received: Callable[[], int]) -> None:
         trainer, pace, budget = self._trainer, self._pace, self._pace.seconds
+        first, undone = trainer.step, 1 - trainer.step / self._total
         self._begin_epoch(received)
         while True:
-            if budget and trainer.step <= 1:
-                self._reserve_time(budget)
+            # Before and after this process's first step, which compiles.
+            if budget and trainer.step <= first + 1:
+                self._reserve_time(budget, _LEAST_TRAINING * budget * undone)
             total = pace.total(trainer.step, self.seconds())
             overdue = self.seconds() - self._saved >= trainer.config.checkpoint_seconds
             plans = parallel.from_all_hosts([total, pace.count(trainer.step, total), overdue, received()])
@@ -139,14 +137,13 @@ class Loop:
         if signal := int(parallel.from_all_hosts([received()]).max()):
             raise signals.Stopped(signal, trainer.step, self._folder.path)
 
-    def _reserve_time(self, budget: float) -> None:
-        """Before and after the first step, which compiles."""
+    def _reserve_time(self, budget: float, least: float) -> None:
         left = max(budget - self._pace.closing_seconds - self.seconds(), 0)
-        self._pace.reserve(self.seconds(), _LEAST_TRAINING * budget)
-        if self._trainer.step and left < _LEAST_TRAINING * budget:
+        self._pace.reserve(self.seconds(), least)
+        if self._trainer.step == 1 and left < least:
             parallel.say(
                 f"Preparing, compiling and scoring leave only {left:.0f} of the {budget:.0f} s, so the run takes "
-                f"longer, to train for {_LEAST_TRAINING * budget:.0f} s. The first two are now cached for a new run."
+                f"longer, to train for {least:.0f} s. The first two are now cached for a new run."
             )
 
     def _begin_epoch(self, received: Callable[[], int]) -> None:

@@ -160,12 +160,13 @@ def test_minutes_that_preparing_has_spent_give_no_run(phantom_folder, tmp_path):
 
 
 def slow_steps(monkeypatch, step_seconds):
-    """The first takes 70 s, on a clock that nothing else moves."""
+    """Each trainer's first takes 70 s, on a clock that nothing else moves."""
     clock, advance = SimpleNamespace(now=0.0), Trainer.advance
     clock.monotonic = lambda: clock.now
 
     def slow(trainer, count, total):
-        clock.now += count * step_seconds if trainer.step else 70
+        clock.now += count * step_seconds if hasattr(trainer, "compiled") else 70
+        trainer.compiled = True
         advance(trainer, count, total)
 
     monkeypatch.setattr(Trainer, "advance", slow)
