@@ -88,10 +88,8 @@ class _Jobs:
         trainer, scan = self.trainer, self._subject.image
         team, forward = trainer.team, trainer.forward
         images = team.pmap(lambda x: x)(window.stack([scan] * len(team), trainer.pool.shape, scan))
-        variables, labels = (
-            team.replicate(trainer.variables()),
-            team.pmap(lambda logits: likeliest(trainer.stepper.head.class_logits(logits))),
-        )
+        variables = team.replicate(trainer.variables())
+        labels = team.pmap(lambda logits: likeliest(trainer.stepper.head.class_logits(logits)))
         timing = timed(lambda: labels(forward(variables, images)), self._setup.repeats, self._queued)
         rate = len(team) / timing["seconds"]
         flops = rate * forward_flops(self._config, trainer.pool.shape)

@@ -44,17 +44,8 @@ def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
     results = []
     for precision, form, devices in itertools.product(args.precision, args.form, args.devices):
         chosen = [f"{key}={value}" for key, value in (("precision", precision), ("form", form)) if value]
-        x, y, z = args.volume
-        setup = Setup(
-            args.config,
-            (*args.set, *chosen),
-            devices,
-            tuple(args.jobs),
-            (x, y, z),
-            args.subjects,
-            args.repeats,
-            args.trace,
-        )
+        settings, volume = (*args.set, *chosen), tuple(args.volume)
+        setup = Setup(args.config, settings, devices, tuple(args.jobs), volume, args.subjects, args.repeats, args.trace)
         results.append(in_own_process(measure, setup))
     return results
 

@@ -26,10 +26,8 @@ def resolve(
         first, reasons = resolve(config.locator.config, own, task, brains, sided)
         config = replace(config, locator=replace(config.locator, config=first))
 
-    anatomy, memory = (
-        sizing.anatomy(config.network, task),
-        on_leader(lambda: runtime.memory_bytes(team.local.devices)),
-    )
+    anatomy = sizing.anatomy(config.network, task)
+    memory = on_leader(lambda: runtime.memory_bytes(team.local.devices))
     needed, _ = sizing.step_bytes(config, anatomy)
     require(
         needed < memory,
@@ -37,7 +35,7 @@ def resolve(
         "lower network.widths",
     )
     if config.fit_sizes:
-        patch, batch = sizing.fit(config, brains, task, len(team), _STEP_SHARE * memory)
+        patch, batch = sizing.fit(config, brains, anatomy, len(team), _STEP_SHARE * memory)
         if (patch, batch) != (config.sampler.patch, config.sampler.batch):
             reasons.append("The patch and batch are lowered to fit the scans and the devices (fit_sizes).")
         config = replace(config, sampler=replace(config.sampler, patch=patch, batch=batch))

@@ -48,21 +48,23 @@ def anatomy(network: Network, task: Task) -> Anatomy:
     return Anatomy(weights, features / network.multiple**3 + channels, any(measuring))
 
 
-def step_bytes(config: Config, shape: Anatomy) -> tuple[float, float]:
+def step_bytes(config: Config, network: Anatomy) -> tuple[float, float]:
     """An estimate of a device's memory for a step: what is fixed, and what each voxel of its patches adds."""
     dtype = choose_dtype(config.precision, jax.default_backend())
-    each_voxel = shape.features * dtype.itemsize
-    return _STATE_COPIES * 4 * shape.weights, _COPIES * each_voxel
+    each_voxel = network.features * dtype.itemsize
+    return _STATE_COPIES * 4 * network.weights, _COPIES * each_voxel
 
 
-def fit(config: Config, brains: Sequence[Sequence[int]], task: Task, devices: int, memory: float) -> tuple[Shape, int]:
+def fit(
+    config: Config, brains: Sequence[Sequence[int]], network: Anatomy, devices: int, memory: float
+) -> tuple[Shape, int]:
     """The patch and batch, given the shapes of the brains and the `memory` that each device has for a step.
 
     The patch shrinks to the median brain, and then along its longest side until two fit, or one on each device.
     The batch takes what memory is left. Dense training keeps its window.
     """
     sampler, multiple = config.sampler, config.network.multiple
-    fixed, each_voxel = step_bytes(config, anatomy(config.network, task))
+    fixed, each_voxel = step_bytes(config, network)
     voxels = (memory - fixed) / each_voxel
     patch = np.minimum(sampler.patch, np.ceil(np.median(brains, 0) / multiple).astype(int) * multiple).tolist()
     least = -(-min(sampler.batch, 2) // devices)

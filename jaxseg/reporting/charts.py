@@ -31,7 +31,7 @@ def learning_curves(results: list[Result]) -> Figure:
                 line = colour(index if len(results) > 1 else position)
                 _plot(axes[0], records, [record["loss"] for record in records], line, style)
                 for ax, region in zip(axes[1:], regions, strict=True):
-                    _plot(ax, records, [record["dice"][region] for record in records], line, style)
+                    _plot(ax, records, [record["dice"].get(region, np.nan) for record in records], line, style)
     _by_epoch(axes[0], "Loss")
     for ax, region in zip(axes[1:], regions, strict=True):
         _by_epoch(ax, f"{region} Dice")
@@ -49,7 +49,9 @@ def dice_boxes(results: list[Result]) -> Figure:
     scores = [case_dice(result.runs) for result in results]
     regions = [region for region in scores[0] if any(own[region] for own in scores)][:MOST_SHOWN]
     columns = min(len(regions), 3)
-    figure, axes = panels(len(regions), columns=columns, height=0.7 + 0.4 * len(results))
+    names = [textwrap.fill(result.name, 30) for result in results]
+    row = 0.4 + 0.15 * max(name.count("\n") for name in names)
+    figure, axes = panels(len(regions), columns=columns, height=0.7 + row * len(results))
     for panel, (ax, region) in enumerate(zip(axes, regions, strict=True)):
         for index, by_region in enumerate(scores):
             values = list(by_region[region].values())
@@ -64,9 +66,7 @@ def dice_boxes(results: list[Result]) -> Figure:
                 flierprops={"markersize": 6},
             )
             ax.plot(values, [index] * len(values), "o", color=colour(index), alpha=0.6)
-        ax.set_yticks(
-            range(len(results)), [textwrap.fill(result.name, 30) if panel % columns == 0 else "" for result in results]
-        )
+        ax.set_yticks(range(len(names)), [""] * len(names) if panel % columns else names)
         ax.set(title=region, xlabel="Dice", xlim=(-0.03, 1.03), ylim=(len(results) - 0.4, -0.6))
         ax.grid(axis="x")
     return figure

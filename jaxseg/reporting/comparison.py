@@ -7,6 +7,7 @@ do not pass for more patients.
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -76,21 +77,22 @@ def experiments(runs: list[Run]) -> dict[str, list[Run]]:
             raise UserError(f"{run.folder} and {runs[0].folder} have different classes or regions: report them apart")
         groups.setdefault((run.name, json.dumps(run.recipe, sort_keys=True)), []).append(run)
 
-    def name(run: Run) -> str:
-        own, others = run.recipe, [group[0].recipe for group in groups.values() if group[0].name == run.name]
-        varied = [key for key in own if any(other.get(key, own[key]) != own[key] for other in others)]
-        # A part that is swapped or switched is named once, and not by each of its settings.
-        varied += [
-            key
-            for key in own
-            if any(key not in other for other in others) and (key.endswith(".type") or "." not in key)
-        ]
-        shown = ", ".join(f"{key.removesuffix('.type')}={own[key]}" for key in dict.fromkeys(varied))
-        return f"{run.name} ({shown})" if shown else run.name
-
-    names = [name(group[0]) for group in groups.values()]
+    firsts = [group[0] for group in groups.values()]
+    names = [_name(run, [other.recipe for other in firsts if other.name == run.name]) for run in firsts]
     names = [f"{text} #{place + 1}" if names.count(text) > 1 else text for place, text in enumerate(names)]
     return dict(zip(names, groups.values(), strict=True))
+
+
+def _name(run: Run, recipes: list[dict[str, Any]]) -> str:
+    """With those of its values that most of `recipes` do not share."""
+    shown = []
+    for key, value in run.recipe.items():
+        # A part that is swapped or switched is named once, and not by each of its settings.
+        is_part = key.endswith(".type") or "." not in key
+        values = [recipe.get(key, ...) for recipe in recipes if is_part or key in recipe]
+        if 2 * values.count(value) <= len(values):
+            shown.append(f"{key.removesuffix('.type')}={value}")
+    return f"{run.name} ({', '.join(shown)})" if shown else run.name
 
 
 def case_dice(runs: list[Run]) -> dict[str, dict[str, float]]:

@@ -1,5 +1,7 @@
 """Figures of axial slices: error maps, and truth beside prediction. Anterior is up and the patient's right is right."""
 
+import textwrap
+
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -44,7 +46,7 @@ def examples(run: Run, slices: dict[str, Slice]) -> Figure:
         _show_labels(prediction, task, image, arrays["prediction"])
         scan.set_title(f"{rank.capitalize()}: {case}\n{task.channels[channel]}")
         truth.set_title("Truth")
-        prediction.set_title(f"Prediction\n{'  '.join(scores)}")
+        prediction.set_title(f"Prediction\n{textwrap.fill('  '.join(scores), 36, break_on_hyphens=False)}")
     _class_legend(figure, task, list(slices.values()))
     return figure
 

@@ -12,6 +12,7 @@ WIDTH = 10.0
 """Inches."""
 MOST_SHOWN = 12
 """Regions that get a panel each, and classes that get a name in a figure. The page's tables have them all."""
+_LINE_LETTERS = 140
 INK = "#333a44"
 
 RC_PARAMS: dict[Any, Any] = {
@@ -56,4 +57,5 @@ def panels(count: int, *, columns: int, height: float) -> tuple[Figure, np.ndarr
 
 def legend(figure: Figure, entries: dict[str, Artist]) -> None:
     if len(entries) <= 3 * MOST_SHOWN:
-        figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=min(len(entries), 5))
+        columns = max(min(len(entries), 5, _LINE_LETTERS // (8 + max(map(len, entries), default=0))), 1)
+        figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)

@@ -1,6 +1,7 @@
 """A finished run, as a report needs it."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ class Run:
             log and log[-1]["kind"] == "final",
             f"{path} has not finished training; repeat its train command to resume it",
         )
-        cases, cleanup = folder.confusions(), folder.cleanup(default=(plan.get("fitted") or {}).get("cleanup"))
+        cases = folder.confusions()
         with folder.reading_plan():
             return cls(
                 path,
@@ -59,7 +60,7 @@ class Run:
                 versions=plan["versions"],
                 hardware=", ".join(f"{count} × {device}" for device, count in Counter[str](plan["devices"]).items()),
                 recipe=_recipe(plan),
-                settings=_settings(plan, cleanup),
+                settings=_settings(folder, plan),
                 log=log,
                 cases=cases,
             )
@@ -95,7 +96,7 @@ def _recipe(plan: Record) -> dict[str, Any]:
         "steps": asked["steps"],
         "minutes": asked["minutes"],
         "from": asked["origin"] and asked["origin"][:8],
-        "code": asked["config_file"] if asked["config_code"] is None else asked["config_code"],
+        "code": (asked["config_file"] or {}) if asked["config_code"] is None else asked["config_code"],
         "data": plan["dataset"][:8],
         "labels": plan["task"]["coding"]["values"],
         "folds": len(plan["folds"]) or None,
@@ -104,9 +105,14 @@ def _recipe(plan: Record) -> dict[str, Any]:
     return records.flatten(asked["config"] | besides)
 
 
-def _settings(plan: Record, cleanup: Record | None) -> dict[str, Any]:
-    """Without those of the config that the command overruled."""
+def _settings(folder: RunFolder, plan: Record) -> dict[str, Any]:
+    """Without those of the config that the command, or a later stage, overruled."""
     length = {key: plan["asked"][key] for key in ("steps", "minutes") if plan["asked"][key]}
     overruled = {"epochs": length, "train_fraction": plan["folds"]}
     config = {key: value for key, value in plan["config"].items() if not overruled.get(key)}
+    earlier, _ = folder.stages(2)
+    with suppress(UserError):
+        if config.get("locator") and (first := earlier.plan()):
+            config["locator"] = config["locator"] | {"config": _settings(earlier, first)}
+    cleanup = folder.cleanup(default=(plan["fitted"] or {}).get("cleanup"))
     return records.flatten(length | config | plan["machine"] | {"cleanup": cleanup})

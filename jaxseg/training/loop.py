@@ -17,7 +17,7 @@ from jaxseg.storage.run_folder import RunFolder
 from jaxseg.training.pace import Pace
 from jaxseg.training.step import Tally
 from jaxseg.training.trainer import Trainer
-from jaxseg.training.validation import region_dice
+from jaxseg.training.validation import present_dice
 
 _CLOSING_SECONDS = 4.0
 """Roughly what the last checkpoint, the model and the report take."""
@@ -185,7 +185,7 @@ class Loop:
             loss=float(tally.loss / tally.steps),
             penalty=float(tally.penalty / tally.steps),
             gradient_norm=float(tally.gradient_norm / tally.steps),
-            dice=region_dice(np.asarray(tally.confusion), trainer.task),
+            dice=present_dice(np.asarray(tally.confusion), trainer.task),
             patches_per_second=self._sampler.batch * self._steps_per_second,
             centres=tally.centres.astype(int).tolist(),
             voxels=(voxels / np.maximum(voxels.sum(), 1)).tolist(),
@@ -195,7 +195,7 @@ class Loop:
             self._validation_batches = self._plan_validation()
         if self._validation_batches:
             tally = trainer.validate(self._validation_batches)
-            dice = region_dice(np.asarray(tally.confusion), trainer.task)
+            dice = present_dice(np.asarray(tally.confusion), trainer.task)
             self.log("validation", loss=float(tally.loss / tally.steps), dice=dice)
 
     def _plan_validation(self) -> int:

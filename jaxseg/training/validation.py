@@ -12,6 +12,12 @@ from jaxseg.metrics import overlap
 from jaxseg.training.pictures import lesion_slice
 
 
+def present_dice(confusion: np.ndarray, task: Task) -> dict[str, float]:
+    """Of the regions that the truth has."""
+    dice = region_dice(confusion, task)
+    return {name: dice[name] for name, classes in task.coding.regions if confusion[list(classes)].any()}
+
+
 def region_dice(confusion: np.ndarray, task: Task) -> dict[str, float]:
     return {name: float(overlap.dice(confusion, classes)) for name, classes in task.coding.regions}
 
@@ -35,9 +41,7 @@ def score(segmenter: Segmenter, subjects: Sequence[Subject]) -> dict[str, Scored
 
 def mean_dice(results: dict[str, Scored], task: Task) -> dict[str, float]:
     """Of the regions that some held-out truth has."""
-    present = [
-        name for name, classes in task.coding.regions if any(r.confusion[list(classes)].any() for r in results.values())
-    ]
+    present = present_dice(np.sum([result.confusion for result in results.values()], 0), task) if results else ()
     return {region: float(np.mean([result.dice[region] for result in results.values()])) for region in present}
 
 

@@ -7,6 +7,7 @@ from tests import support
 
 BRATS, GB = [(140, 172, 136)], 1e9
 UNET = config.load("unet", ["precision=bfloat16"])
+ANATOMY = sizing.anatomy(UNET.network, TASK)
 
 
 @pytest.mark.parametrize(
@@ -19,21 +20,23 @@ UNET = config.load("unet", ["precision=bfloat16"])
     ],
 )
 def test_sizes_follow_the_data(brains, devices, memory, expected):
-    assert sizing.fit(UNET, brains, TASK, devices, memory) == expected
+    assert sizing.fit(UNET, brains, ANATOMY, devices, memory) == expected
 
 
 def test_the_batch_and_then_the_patch_shrink_until_a_step_fits():
-    fixed, each_voxel = sizing.step_bytes(UNET, sizing.anatomy(UNET.network, TASK))
+    fixed, each_voxel = sizing.step_bytes(UNET, ANATOMY)
     voxels = []
     for memory in (40 * GB, 12 * GB, 6 * GB, 3 * GB):
-        (x, y, z), batch = sizing.fit(UNET, BRATS * 1000, TASK, 1, memory)
+        (x, y, z), batch = sizing.fit(UNET, BRATS * 1000, ANATOMY, 1, memory)
         voxels.append(batch * x * y * z)
         assert fixed + each_voxel * voxels[-1] <= memory and batch >= 2 and x % 32 == y % 32 == z % 32 == 0
     assert voxels == sorted(voxels, reverse=True) and voxels[-1] < voxels[0] / 4
 
 
 def test_sizes_never_grow():
-    assert sizing.fit(config.load("unet", ["sampler.patch=64", "sampler.batch=1"]), BRATS * 99, TASK, 1, 99 * GB) == (
+    assert sizing.fit(
+        config.load("unet", ["sampler.patch=64", "sampler.batch=1"]), BRATS * 99, ANATOMY, 1, 99 * GB
+    ) == (
         (64,) * 3,
         1,
     )

@@ -71,6 +71,19 @@ def test_only_folds_and_seeds_are_pooled(make_run):
     assert [result.name for result in switched] == ["set (augmentation=None)", "set (augmentation=Augmentation)"]
 
 
+def test_a_name_leaves_out_what_most_runs_share(make_run):
+    runs = [load_run(make_run(str(n), **own)) for n, own in enumerate([{"l2": 0}, {"l2": 1}, {"l2": 0, "steps": 9}])]
+    assert [result.name for result in compare(runs)] == ["basass", "basass (l2=1)", "basass (steps=9)"]
+
+
+def test_the_settings_leave_out_epochs_that_steps_overrule(make_run):
+    folders = [make_run(str(steps), steps=steps) for steps in (9, None)]
+    for path in (folder / "config.json" for folder in folders):
+        path.write_text(path.read_text().replace('"published"', '"epochs": 50, "published"'))
+    shown = [load_run(folder).settings for folder in folders]
+    assert [(each.get("steps"), each.get("epochs")) for each in shown] == [(9, None), (None, 50)]
+
+
 def test_a_region_that_no_truth_has_gets_no_score(make_run):
     run = load_run(make_run())
     for counts in run.cases.values():

@@ -12,6 +12,7 @@ import pytest
 from jaxseg.commands import predict, report, train
 from jaxseg.errors import UserError
 from jaxseg.storage import models
+from jaxseg.storage.runs import Run
 from tests.support import ROOT, relative_error, weights
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -42,6 +43,10 @@ def test_it_predicts_the_same_and_is_reported(released):
         then, now = (np.asarray(nib.load(file).dataobj) for file in (path, Path("out", path.name)))
         assert then.any() and np.count_nonzero(then != now) <= tolerance * np.count_nonzero(then)
     assert len(masks) == 3 and report.main([str(run / "finished"), "--out", "report.html"]) == 0
+
+    if run.name == "cascade":
+        settings = Run.load(run / "finished").settings
+        assert (settings["locator.config.steps"], settings["locator.config.precision"]) == (45, "float32")
 
     split = json.loads((run / "finished" / "config.json").read_text())["split"]
     roster = models.load(run / "finished" / "model").roster

@@ -10,7 +10,11 @@ from jaxseg.config import Config
 from jaxseg.errors import UserError
 from jaxseg.inference.model import Crop
 from jaxseg.models import VNet
+from jaxseg.planning import planner
+from jaxseg.planning.request import Request
 from jaxseg.storage import models
+from jaxseg.storage.run_folder import RunFolder
+from jaxseg.training import run
 from tests.support import assert_same
 
 
@@ -31,6 +35,13 @@ def test_a_cascade_is_stored_whole(model, tmp_path):
     again = models.load(tmp_path)
     assert without_weights(again) == without_weights(cascade) and again.profile and again.roster
     assert_same(*([stage.variables for stage in each.stages] for each in (again, cascade)))
+
+
+def test_a_cascade_does_without_a_channel_only_if_both_networks_do(model, phantom_folder, tmp_path):
+    plan, _ = planner.make(Request("cascade", phantom_folder))
+    models.save(replace(model, spare_channels=0), tmp_path / "locator" / "model")
+    delivered = run._deliver(replace(model, spare_channels=1), plan, RunFolder(tmp_path))
+    assert [stage.crop for stage in delivered.stages] == [Crop(3000, 0), None] and delivered.spare_channels == 0
 
 
 def own_network(gain):
