@@ -118,7 +118,7 @@ def test_a_study_with_a_cascade(phantom_folder, tmp_path):
     jaxseg(*study, cwd=tmp_path)
     runs = [tmp_path / "study" / name / "fold0-seed0" for name in ("dense_ce", "small")]
     first, second = (json.loads((run / "config.json").read_text())["split"] for run in runs)
-    assert first == second and "locator" in json.loads((runs[1] / "model" / "model.json").read_text())
+    assert first == second and len(json.loads((runs[1] / "model" / "model.json").read_text())["stages"]) == 2
     assert "small" in (tmp_path / "study" / "comparison.csv").read_text()
     assert jaxseg(*study, cwd=tmp_path).count("Already finished") == 2
 

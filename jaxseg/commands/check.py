@@ -22,10 +22,8 @@ def main(argv: list[str] | None = None) -> int:
     train.add_plan_options(parser)
     args = parser.parse_args(argv)
 
-    from rich.console import Console
-    from rich.progress import Progress
-
     from jaxseg.data.survey import survey
+    from jaxseg.devices import progress
     from jaxseg.planning.request import Request
 
     request = Request.of(vars(args))
@@ -33,9 +31,8 @@ def main(argv: list[str] | None = None) -> int:
     log, notices = logging.getLogger("jaxseg"), BufferingHandler(capacity=sys.maxsize)
     log.addHandler(notices)
     try:
-        with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-            bar = progress.add_task("Reading", total=None)
-            found = survey(args.data, args.labels, lambda total: progress.update(bar, total=total, advance=1))
+        with progress.counter("reading") as count:
+            found = survey(args.data, args.labels, count)
         plan = _plan(request, found)
     finally:
         log.removeHandler(notices)

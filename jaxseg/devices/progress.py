@@ -1,9 +1,9 @@
 """A progress bar on a terminal, and an occasional line in a log."""
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -12,10 +12,8 @@ from jaxseg.devices.parallel import is_leader
 
 _LOG_SECONDS = 30
 
-
-class Show(Protocol):
-    def __call__(self, done: float, status: str) -> None:
-        """`done` runs from 0 to 1."""
+Show = Callable[[float, str], None]
+"""Takes the share that is done, and a status."""
 
 
 @contextmanager
@@ -34,3 +32,11 @@ def bar(title: str) -> Iterator[Show]:
                 logged = time.monotonic()
 
         yield show
+
+
+@contextmanager
+def counter(title: str) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call, with the number of items in all, whenever one is done."""
+    done = itertools.count(1)
+    with bar(title) as show:
+        yield lambda total: show((count := next(done)) / total, f"{count}/{total}")

@@ -1,7 +1,6 @@
 """Making a run's plan from the request and the data; and finding the data again for a plan that is resumed."""
 
 import hashlib
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -100,13 +99,11 @@ def _datasets(request: Request) -> list[Dataset]:
 
 def _prepare(datasets: Sequence[Dataset], task: Task) -> Subjects:
     subjects: list[Subject] = []
-    total, done = sum(len(dataset.cases) for dataset in datasets), itertools.count(1)
-    with progress.bar("preparing") as show:
+    total = sum(len(dataset.cases) for dataset in datasets)
+    with progress.counter("preparing") as count:
         for dataset in datasets:
             assert dataset.coding
-            subjects += cache.prepare(
-                dataset.cases, task, dataset.coding, lambda: show((n := next(done)) / total, f"{n}/{total}")
-            )
+            subjects += cache.prepare(dataset.cases, task, dataset.coding, lambda: count(total))
     return {subject.id: subject for subject in subjects}
 
 

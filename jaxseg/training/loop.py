@@ -39,8 +39,7 @@ class Loop:
         """`started` is the `time.monotonic()` from which the run's time counts, and `seconds` went before it."""
         self._trainer, self._folder, self._pace, self._zero = trainer, folder, pace, started - seconds
         self._sampler, self._checkpoints = trainer.config.sampler, Checkpoints(folder.checkpoints)
-        self._total = -1
-        self._validation_batches = -1
+        self._total = self._validation_batches = -1  # Not yet known.
         self._saved = 0.0
         self._steps_per_second = 0.0
 
@@ -109,8 +108,9 @@ class Loop:
                 self._reserve_time(budget, _LEAST_TRAINING * budget * undone)
             total = pace.total(trainer.step, self.seconds())
             overdue = self.seconds() - self._saved >= trainer.config.checkpoint_seconds
-            plans = parallel.from_all_hosts([total, pace.count(trainer.step, total), overdue, received()])
-            (self._total, count, overdue), signal = plans[0, :3].tolist(), int(plans[:, 3].max())
+            # The first host's clock decides for all, and a signal to any of them stops them all.
+            wishes = parallel.from_all_hosts([total, pace.count(trainer.step, total), overdue, received()])
+            (self._total, count, overdue), signal = wishes[0, :3].tolist(), int(wishes[:, 3].max())
             if not count:
                 break
             if (overdue or signal) and trainer.step:
