@@ -31,6 +31,7 @@ def test_the_run_folder(tiny_run):
     assert (
         described["config"]["sampler"]["batch"] == 4 and described["versions"]["jax"] and len(described["devices"]) == 2
     )
+    assert (described["name"], described["seed"], described["steps"]) == ("basass", 0, 90)
     assert [len(described["split"][side]) for side in ("train", "val")] == [3, 2]
     *epochs, final = map(json.loads, (tiny_run / "metrics.jsonl").read_text().splitlines())
     assert [line["step"] for line in epochs] == list(range(3, 91, 3)) and final["seconds"] > epochs[0]["seconds"] > 0

@@ -57,6 +57,8 @@ def main(argv: list[str] | None = None) -> int:
         args.set = [*(stage + setting for stage in stages for setting in _DEMO_SETTINGS), *args.set]
         args.data, args.steps = cache_folder() / "phantoms", args.steps or (None if args.minutes else _DEMO_STEPS)
     request = Request.of(vars(args))
+    if not request.start_from:
+        request.configured()  # A bad setting is named before anything else is done.
     runtime.start(runtime.cpu_devices_for(request.batch))
     runtime.join_hosts(args.coordinator, args.processes, args.process_id)
     if demo:

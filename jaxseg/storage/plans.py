@@ -23,7 +23,8 @@ def describe(plan: Plan) -> Record:
         "devices": [device.device_kind for device in jax.devices()],
         "versions": {"jaxseg": __version__} | {name: version(name) for name in _LIBRARIES},
     }
-    return {"format": migrations.FORMAT} | stored | machine
+    heading = {key: stored["asked"][key] for key in ("name", "seed", "steps", "minutes")}
+    return {"format": migrations.FORMAT} | heading | stored | machine
 
 
 def asked(folder: RunFolder) -> Asked | None:
