@@ -29,7 +29,7 @@ _SURE, _FULL = 0.8, 0.9
 _ALWAYS = 4
 """A piece of this many times the limit stays, whatever it is like."""
 _PART = 0.05
-"""The share of its own lesion that keeps a piece of an inner region, such as a small tumour's core."""
+"""The share of its own lesion that keeps a piece of an inner region, as a small tumour's core, unless it is unsure."""
 
 _UNSURE = 0.75
 """The confidence with which the network is expected to find a small true lesion."""
@@ -111,7 +111,8 @@ class Rule:
         if not small:
             return
         confidences = _confidences(small, classes, probabilities)
-        parts = _parts_of_lesions(small, labels, outer[-1]) if outer else set()
+        credible = [piece for piece in small if confidences[piece].mean() >= _SOLID]
+        parts = _parts_of_lesions(credible, labels, outer[-1]) if outer else set()
         false = {piece for piece in small if piece not in parts and not piece.stays(limit, confidences[piece])}
         if len(false) == len(pieces):
             false.remove(max(small, key=lambda piece: piece.ml * confidences[piece].mean() ** 2))

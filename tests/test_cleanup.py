@@ -196,3 +196,9 @@ def test_settings():
         config.load("quick", ["cleanup.component_share=0.2"])
     with pytest.raises(TypeError):
         Cleanup(0.1, 0.5)
+
+
+@pytest.mark.parametrize(("confidence", "stays"), [(0.7, True), (0.55, False)])
+def test_a_small_tumours_core_stays_unless_the_network_is_unsure_of_it(confidence, stays):
+    labels = drawn((OEDEMA, (65, 5, 5), 12), (NECROSIS, (68, 8, 8), 5), on=TUMOUR)
+    assert untouched(labels, confidence) == stays
