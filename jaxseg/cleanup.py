@@ -111,9 +111,9 @@ class Rule:
         if not small:
             return
         confidences = _confidences(small, classes, probabilities)
-        credible = [piece for piece in small if confidences[piece].mean() >= _SOLID]
-        parts = _parts_of_lesions(credible, labels, outer[-1]) if outer else set()
-        false = {piece for piece in small if piece not in parts and not piece.stays(limit, confidences[piece])}
+        parts = _parts_of_lesions(small, labels, outer[-1]) if outer else set()
+        cores = {piece for piece in parts if confidences[piece].mean() >= _SOLID}
+        false = {piece for piece in small if piece not in cores and not piece.stays(limit, confidences[piece])}
         if len(false) == len(pieces):
             false.remove(max(small, key=lambda piece: piece.ml * confidences[piece].mean() ** 2))
         faint = sum(piece.ml for piece in pieces if piece not in false) < least_total
