@@ -3,6 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 # Set before JAX starts. One cache for the whole session lets the commands under test share compiled programs.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -48,9 +49,22 @@ def tiny_command(phantom_folder):
 
 
 @pytest.fixture(scope="session")
-def tiny_run(tiny_command, tmp_path_factory):
+def tiny_run(tiny_command):
     from tests.support import jaxseg
 
-    run = tmp_path_factory.mktemp("tiny") / "run"
-    jaxseg(*tiny_command, "--steps", 90, "--out", run)
+    # One for all of xdist's workers, which share the cache.
+    run = Path(os.environ["JAXSEG_CACHE"], "tiny", "run")
+    with FileLock(run.parents[1] / "tiny.lock"):
+        if not (run / "report.html").exists():
+            jaxseg(*tiny_command, "--steps", 90, "--out", run)
     return run
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """For modules that compile much and compute little, LLVM's optimiser costs more than it saves."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -100,12 +100,12 @@ class Loop:
 
     def _train(self, show: progress.Show, received: Callable[[], int]) -> None:
         trainer, pace, budget = self._trainer, self._pace, self._pace.seconds
-        first, undone = trainer.step, 1 - trainer.step / self._total
+        first, owed = trainer.step, _LEAST_TRAINING * (budget or 0) * (1 - trainer.step / self._total)
         self._begin_epoch(received)
         while True:
-            # Before and after this process's first step, which compiles.
-            if budget and trainer.step <= first + 1:
-                self._reserve_time(budget, _LEAST_TRAINING * budget * undone)
+            # This process's first step and first turn of an epoch compile.
+            if budget and owed > 0 and trainer.step <= first + trainer.epoch_steps:
+                self._reserve_time(budget, owed)
             total = pace.total(trainer.step, self.seconds())
             overdue = self.seconds() - self._saved >= trainer.config.checkpoint_seconds
             # The first host's clock decides for all, and a signal to any of them stops them all.
@@ -121,6 +121,7 @@ class Loop:
             trainer.advance(count, self._total)
             seconds = time.monotonic() - start
             pace.record(count, seconds)
+            owed -= seconds if pace.step_seconds else 0
             self._steps_per_second = 1 / (pace.step_seconds or seconds / count)
             tally = trainer.tally()
             self._require_sound(bool(np.isfinite([tally.loss, tally.penalty, tally.gradient_norm]).all()))

@@ -27,6 +27,8 @@ from jaxseg.sampling import (
 from jaxseg.sampling.resident import Draws, Warp, cut
 from tests import support
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RNG = np.random.default_rng(0)
 KEYS = jax.random.split(jax.random.key(0), 400)
 SCAN = phantoms.subject(0, (20, 18, 16))

@@ -15,6 +15,8 @@ from jaxseg.storage import models
 from jaxseg.storage.runs import Run
 from tests.support import ROOT, relative_error, weights
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FIXTURES = ROOT / "tests" / "fixtures"
 RUNS = {
     (path.stem, name): run

@@ -16,6 +16,8 @@ from jaxseg.training.trainer import Trainer
 from tests import support
 from tests.support import relative_error, team
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @pytest.mark.parametrize(
     ("loss", "counts"), [("cross_entropy_and_region_dice", (1, 2, 4, 8)), ("generalised_dice", (4,))]
@@ -76,7 +78,7 @@ def test_dispatch_size_changes_nothing_and_epochs_compile_nothing():
 
 def test_a_dispatch_reads_nothing_back_from_the_devices(monkeypatch):
     """JAX's own transfer guard never fires on a CPU, so the ways of reading an array are watched instead."""
-    trainer, reads = support.trainer(support.tiny(), 2), []
+    trainer, reads = support.trainer(support.tiny(), 2, (4, 0), support.subjects(5)), []
     kind = type(trainer.state.step)
     value = kind._value
     monkeypatch.setattr(kind, "_value", property(lambda array: reads.append(array.shape) or value.fget(array)))

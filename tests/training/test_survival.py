@@ -160,7 +160,7 @@ def test_minutes_that_preparing_has_spent_give_no_run(phantom_folder, tmp_path):
 
 
 def slow_steps(monkeypatch, step_seconds):
-    """Each trainer's first takes 70 s, on a clock that nothing else moves."""
+    """Each trainer's first takes 70 s and its first turn of an epoch 20 s, on a clock that nothing else moves."""
     clock, advance = SimpleNamespace(now=0.0), Trainer.advance
     clock.monotonic = lambda: clock.now
 
@@ -169,7 +169,13 @@ def slow_steps(monkeypatch, step_seconds):
         trainer.compiled = True
         advance(trainer, count, total)
 
+    def slow_turn(trainer, end_epoch=Trainer.end_epoch):
+        clock.now += 0 if hasattr(trainer, "turned") else 20
+        trainer.turned = True
+        return end_epoch(trainer)
+
     monkeypatch.setattr(Trainer, "advance", slow)
+    monkeypatch.setattr(Trainer, "end_epoch", slow_turn)
     for module in (loop, running):
         monkeypatch.setattr(module, "time", clock)
 
