@@ -19,9 +19,7 @@ def main() -> None:
     if not installed.exists() or installed.read_bytes() != wanted:
         print(f"Installing jaxseg into {ENVIRONMENT}", flush=True)
         venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
-        if subprocess.call(
-            [python, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", f"{ROOT}[test,lint]"]
-        ):
+        if subprocess.call([python, "-m", "pip", "install", "--quiet", "--editable", f"{ROOT}[test,lint]"]):
             sys.exit("error: the installation failed; see pip's message above")
         installed.write_bytes(wanted)
     os.execv(python, [str(python), *sys.argv[1:]])
