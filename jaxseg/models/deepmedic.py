@@ -5,7 +5,7 @@ from typing import ClassVar
 import flax.linen as nn
 from jaxtyping import Array
 
-from jaxseg.models.layers import Conv, Mode, Network
+from jaxseg.models.layers import Conv, ConvAct, Mode, Network
 
 
 class DeepMedic(Network):
@@ -24,8 +24,8 @@ class DeepMedic(Network):
         fine = mode.enter(image)
         coarse = mode.form.mean_pool(fine)
         for width in self.widths:
-            fine, coarse = (Conv(width, bias=False, act=True)(path, mode) for path in (fine, coarse))
-        parts = [fine, mode.form.repeat(coarse)]
+            fine, coarse = (ConvAct(width, bias=False)(path, mode) for path in (fine, coarse))
+        parts = [fine, mode.form.repeat(mode.form.realise(coarse))]
         for width in self.hidden:
-            parts = [Conv(width, 1, bias=False, act=True)(parts, mode)]
+            parts = [ConvAct(width, 1, bias=False)(parts, mode)]
         return mode.form.leave(Conv(classes, 1, name="classifier")(parts, mode))

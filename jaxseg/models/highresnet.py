@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxseg.models.layers import Act, Conv, Mode, Network
+from jaxseg.models.layers import Conv, ConvAct, LazyAct, Mode, Network
 
 
 class HighResNet(Network):
@@ -22,11 +22,9 @@ class HighResNet(Network):
         x = Conv(self.widths[0], bias=False, act=True)(mode.enter(image), mode)
         for level, width in enumerate(self.widths):
             for _ in range(self.blocks):
-                main = Conv(width, dilation=2**level, bias=False, act=True)(Act()(x, mode), mode)
-                main = Conv(width, dilation=2**level, bias=False)(main, mode)
+                main = ConvAct(width, dilation=2**level, bias=False)(LazyAct()(x, mode), mode)
                 extra = width - x.shape[mode.form.channel_axis]
-                x = main + jnp.pad(
-                    x, [(extra // 2, extra - extra // 2) if a == "c" else (0, 0) for a in mode.form.axes]
-                )
-        x = Conv(self.hidden, 1, bias=False, act=True)(x, mode)
+                x = jnp.pad(x, [(extra // 2, extra - extra // 2) if a == "c" else (0, 0) for a in mode.form.axes])
+                x = Conv(width, dilation=2**level, bias=False)(main, mode, plus=x)
+        x = ConvAct(self.hidden, 1, bias=False)(x, mode)
         return mode.form.leave(Conv(classes, 1, name="classifier")(x, mode))

@@ -1,17 +1,21 @@
 """What a network is, and the layers that the shipped ones share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxseg.errors import require
 from jaxseg.ops import FORMS, Form, choose_form
-from jaxseg.ops.norm import affine_relu, power_sums
+from jaxseg.ops.norm import power_sums
+from jaxseg.ops.seam import ONES, TWOS, Factors, Features, Rectified, Stencil
 
 Norm = Literal["batch", "instance", "none"]
 SIDE_LOGITS = "side_logits"
@@ -69,19 +73,22 @@ class Act(nn.Module):
     epsilon: float = 1e-3
     norm: Norm = "batch"
     """Statistics over batch and space, over each example's space, or none."""
+    lazy: bool = False
+    """Return `Rectified` rather than an array. Only `Conv` takes that, and on a CPU it is then never stored."""
 
     def measures(self, mode: Mode) -> bool:
         """Whether the scale and shift depend on the features at hand."""
         return self.norm == "instance" or (self.norm == "batch" and mode.train)
 
-    def __call__(self, x: Array, mode: Mode, bias: Array | float = 0.0) -> Array:
+    def __call__(self, x: Array, mode: Mode, bias: Array | float = 0.0) -> Any:
         """Of `x + bias`, without forming that sum."""
         moments = None
         if self.measures(mode):
             mean, variance = _moments(x, mode, pooled=self.norm == "batch")
             moments = mean + bias, variance
         scale, shift = self.affine(x.shape[mode.form.channel_axis], moments, mode)
-        return affine_relu(mode.form, x, scale, shift + bias * scale)
+        y = Rectified(x, scale, shift + bias * scale)
+        return y if self.lazy else mode.form.realise(y)
 
     @nn.compact
     def affine(self, width: int, moments: tuple[Array, Array] | None, mode: Mode) -> tuple[Array, Array]:
@@ -112,34 +119,39 @@ class Conv(nn.Module):
     """A convolution of one array of features, or of several joined along the channels."""
 
     width: int
-    side: int = 3
+    side: int | tuple[int, int, int] = 3
     resample: Literal["down", "up"] | None = None
-    """"down" is stride 2 and needs side 2. "up" needs side 3, and doubles the first of one or two arrays."""
+    """"down" strides by `factors`, which are also its sides. "up" first repeats the voxels of the first array."""
     dilation: int = 1
     bias: bool = True
     act: bool = False
     """Follow it with `Act`, which is folded into the kernel at inference unless it measures the features."""
     norm: Norm = "batch"
+    lazy: bool = False
+    """As for `Act`."""
+    factors: Factors = TWOS
 
     @nn.compact
-    def __call__(self, x: Array | list[Array], mode: Mode) -> Array:
-        form, parts = mode.form, x if isinstance(x, list) else [x]
+    def __call__(self, x: Features | Sequence[Features], mode: Mode, plus: Array | None = None) -> Any:
+        """`plus` is a residual, which is added ahead of any `Act`."""
+        form, parts = mode.form, [x] if isinstance(x, jax.Array | np.ndarray | Rectified) else x
+        down, up = (self.factors if self.resample == way else ONES for way in ("down", "up"))
+        stencil = Stencil(1 if self.resample else self.dilation, down, up)
+        sides = down if self.resample == "down" else (self.side,) * 3 if isinstance(self.side, int) else self.side
+        require(self.resample == "down" or all(side % 2 for side in sides), f"a Conv's sides must be odd, not {sides}")
         inputs = sum(part.shape[form.channel_axis] for part in parts)
-        kernel = self.param("kernel", nn.initializers.he_normal(), (*[self.side] * 3, inputs, self.width))
-        bias = self.param("bias", nn.initializers.zeros, (self.width,)) if self.bias else jnp.zeros(self.width)
-        act = Act(norm=self.norm, name="act") if self.act else None
-        folded = act and not (mode.train or act.measures(mode))
-        if act and folded:
-            scale, shift = act.affine(self.width, None, mode)
-            kernel, bias = kernel * scale, bias * scale + shift
-        if self.resample == "up" and len(parts) == 2:
-            y = form.merge_conv(parts[0], parts[1], kernel)
-        elif self.resample:
-            (x,) = parts
-            y = form.down_conv(x, kernel) if self.resample == "down" else form.up_conv(x, kernel)
-        else:
-            y = form.conv(parts, kernel, self.dilation)
-        if act and not folded:
-            return act(y, mode, bias)
-        y = (y + form.along(bias)).astype(y.dtype)
-        return nn.relu(y) if act else y
+        kernel = self.param("kernel", nn.initializers.he_normal(), (*sides, inputs, self.width))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,)) if self.bias else None
+        if not self.act:
+            return form.conv_joined(parts, kernel, stencil, bias, plus)
+        act, offset = Act(norm=self.norm, lazy=self.lazy, name="act"), 0.0 if bias is None else bias
+        if mode.train or act.measures(mode) or plus is not None:
+            return act(form.conv_joined(parts, kernel, stencil, None, plus), mode, offset)
+        scale, shift = act.affine(self.width, None, mode)
+        y = form.conv_joined(parts, kernel * scale, stencil, None, None)
+        rectified = Rectified(y, jnp.ones(self.width), offset * scale + shift)
+        return rectified if self.lazy else form.realise(rectified)
+
+
+ConvAct = partial(Conv, act=True, lazy=True)
+LazyAct = partial(Act, lazy=True)

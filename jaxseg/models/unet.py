@@ -1,13 +1,13 @@
 """A U-Net with a residual encoder and deep supervision, after nnU-Net (Isensee et al.)."""
 
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 from jaxtyping import Array
 
 from jaxseg.errors import require
-from jaxseg.models.layers import SIDE_LOGITS, Act, Conv, Mode, Network, Norm
+from jaxseg.models.layers import SIDE_LOGITS, Conv, LazyAct, Mode, Network, Norm
 
 
 class Stage(nn.Module):
@@ -17,12 +17,12 @@ class Stage(nn.Module):
     norm: Norm
 
     @nn.compact
-    def __call__(self, x: Array, mode: Mode) -> Array:
-        conv = partial(Conv, x.shape[mode.form.channel_axis], bias=False, norm=self.norm)
+    def __call__(self, x: Array, mode: Mode) -> Any:
+        conv = partial(Conv, x.shape[mode.form.channel_axis], bias=False, norm=self.norm, lazy=True)
         for _ in range(self.blocks):
-            main = conv(act=True)(Act(norm=self.norm)(x, mode), mode)
-            x += conv()(main, mode)
-        return Act(norm=self.norm)(x, mode)
+            main = conv(act=True)(LazyAct(norm=self.norm)(x, mode), mode)
+            x = conv()(main, mode, plus=x)
+        return LazyAct(norm=self.norm)(x, mode)
 
 
 class UNet(Network):
@@ -45,7 +45,7 @@ class UNet(Network):
     @nn.compact
     def __call__(self, image: Array, classes: int, mode: Mode) -> Array:
         require(min(self.blocks, default=-1) >= 0, "network.blocks needs numbers of at least 0")
-        form, conv = mode.form, partial(Conv, bias=False, norm=self.norm)
+        form, conv = mode.form, partial(Conv, bias=False, norm=self.norm, lazy=True)
         x, skips = mode.enter(image), []
         if self.strided_stem:
             x = blocks = form.to_channels(x)
@@ -63,5 +63,5 @@ class UNet(Network):
             return form.leave(Conv(classes, 1, name="classifier")(x, mode))
         # The image comes in again, since the features alone would blur a thin rim.
         width = 2 * self.widths[0]
-        x = Act(norm="none")(conv(width, 1)(x, mode) + conv(width, 1)(blocks, mode), mode)
+        x = LazyAct(norm="none")(conv(width, 1)(x, mode, plus=conv(width, 1)(blocks, mode)), mode)
         return form.leave(form.to_space(Conv(8 * classes, 1, name="classifier")(x, mode)))

@@ -6,7 +6,7 @@ import flax.linen as nn
 from jaxtyping import Array
 
 from jaxseg.errors import require
-from jaxseg.models.layers import Act, Conv, Mode, Network
+from jaxseg.models.layers import Conv, ConvAct, LazyAct, Mode, Network
 
 
 class Down(nn.Module):
@@ -14,9 +14,9 @@ class Down(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
-        main = Conv(self.width, 2, "down", act=True)(Act()(x, mode), mode)
-        main = Conv(self.width, act=True)(main, mode)
-        return Conv(self.width)(main, mode) + Conv(self.width, 1)(mode.form.max_pool(x), mode)
+        main = ConvAct(self.width, 2, "down")(LazyAct()(x, mode), mode)
+        main = ConvAct(self.width)(main, mode)
+        return Conv(self.width)(main, mode, plus=Conv(self.width, 1)(mode.form.max_pool(x), mode))
 
 
 class Up(nn.Module):
@@ -24,10 +24,9 @@ class Up(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, skip: Array, mode: Mode) -> Array:
-        main = Conv(self.width, 3, "up", act=True)(Act()(x, mode), mode)
-        main = Conv(self.width, act=True)([main, Act()(skip, mode)], mode)
-        # A 1³ convolution commutes with repeating, and is eight times cheaper before it.
-        return Conv(self.width)(main, mode) + mode.form.repeat(Conv(self.width, 1)(x, mode))
+        main = ConvAct(self.width, 3, "up")(LazyAct()(x, mode), mode)
+        main = ConvAct(self.width)([main, LazyAct()(skip, mode)], mode)
+        return Conv(self.width)(main, mode, plus=Conv(self.width, 1, "up")(x, mode))
 
 
 class VNet(Network):
@@ -48,7 +47,7 @@ class VNet(Network):
             self.append_channel in (None, *range(image.shape[-1])), "network.append_channel is not an input channel"
         )
         first, x = self.widths[0], mode.enter(image)
-        x = Conv(first)(Conv(first, act=True)(x, mode), mode) + Conv(first, 1)(x, mode)
+        x = Conv(first)(ConvAct(first)(x, mode), mode, plus=Conv(first, 1)(x, mode))
         skips = []
         for width in self.widths[1:]:
             skips.append(x)
@@ -56,5 +55,5 @@ class VNet(Network):
         for width in self.widths[-2::-1]:
             x = Up(width)(x, skips.pop(), mode)
         parts = [x] if self.append_channel is None else [x, mode.enter(image[..., self.append_channel, None])]
-        x = Conv(first, act=True)([Act()(part, mode) for part in parts], mode)
+        x = ConvAct(first)([LazyAct()(part, mode) for part in parts], mode)
         return mode.form.leave(Conv(classes, 1, name="classifier")(x, mode))

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxseg.ops.classes import likeliest, log_softmax, softmax
-from jaxseg.ops.forms import Direct, Folded, Form, Plain
+from jaxseg.ops.forms import Direct, Folded, Plain
+from jaxseg.ops.seam import Form
 from jaxseg.ops.sliced import Sliced
 
 __all__ = ["FORMS", "Form", "choose_dtype", "choose_form", "likeliest", "log_softmax", "softmax"]

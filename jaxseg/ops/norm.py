@@ -1,26 +1,23 @@
 """The two halves of a normalisation with ReLU. Their gradients keep the input as it is, not a float32 copy."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxseg.ops.forms import Form
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.float32)
+if TYPE_CHECKING:
+    from jaxseg.ops.seam import Form
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def power_sums(form: Form, x: Array) -> Float[Array, "2 batch channel"]:
+def power_sums(form: "Form", x: Array) -> Float[Array, "2 batch channel"]:
     """Σx and Σx² over space."""
-    return jnp.stack(form.sums(lambda x: (_wide(x), _wide(x) ** 2), x))
+    return form.sums(x, x)
 
 
-def _power_sums_backward(form: Form, x: Array, cotangent: Array) -> tuple[Array]:
+def _power_sums_backward(form: "Form", x: Array, cotangent: Array) -> tuple[Array]:
     first, second = map(form.along, cotangent)
     return ((first + 2 * second * x).astype(x.dtype),)
 
@@ -30,21 +27,17 @@ power_sums.defvjp(lambda form, x: (power_sums(form, x), x), _power_sums_backward
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def affine_relu(
-    form: Form, x: Array, scale: Float[Array, "*batch channel"], shift: Float[Array, "*batch channel"]
+    form: "Form", x: Array, scale: Float[Array, "*batch channel"], shift: Float[Array, "*batch channel"]
 ) -> Array:
     return jnp.maximum(x * form.along(scale) + form.along(shift), 0).astype(x.dtype)
 
 
-def _affine_relu_backward(form: Form, saved: Any, cotangent: Array) -> tuple[Array, Array, Array]:
+def _affine_relu_backward(form: "Form", saved: Any, cotangent: Array) -> tuple[Array, Array, Array]:
     x, scale, shift = saved
-
-    def passed(x: Array, cotangent: Array, scale: Array, shift: Array) -> Array:
-        return jnp.where(x * scale + shift > 0, _wide(cotangent), 0)
-
-    features = x, cotangent, form.along(scale), form.along(shift)
-    sums = form.sums(lambda x, *rest: (passed(x, *rest) * x, passed(x, *rest)), *features)
-    of_scale, of_shift = sums if scale.ndim == 2 else (table.sum(0) for table in sums)
-    return (passed(*features) * form.along(scale)).astype(x.dtype), of_scale, of_shift
+    passed = jnp.where(x * form.along(scale) + form.along(shift) > 0, cotangent, 0)
+    sums = form.sums(passed, x)
+    of_shift, of_scale = sums if scale.ndim == 2 else sums.sum(1)
+    return (passed * form.along(scale)).astype(x.dtype), of_scale, of_shift
 
 
 affine_relu.defvjp(lambda form, *inputs: (affine_relu(form, *inputs), inputs), _affine_relu_backward)

@@ -11,7 +11,7 @@ stores a reduction's operand in full, so large sums go run by run too.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, ClassVar
@@ -23,13 +23,13 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxseg.errors import require
-from jaxseg.ops.forms import Form, Kernel, Padding
+from jaxseg.ops.forms import Padding, _same
+from jaxseg.ops.seam import ONES, Form, Kernel, Stencil
 
 RUN = 8192
 """Voxels in one matrix product. Wide layers take a quarter of that, for their gathered taps to stay in cache."""
 _NARROW = 8
 _WIDE = 32
-_LARGE = 2**19
 
 
 def _bits(x: Array) -> Array:
@@ -260,32 +260,14 @@ _grow.defvjp(
 )
 
 
-@jax.custom_vjp
-def _interleave(phases: Array) -> Array:
-    return Form.interleave(Sliced(), phases)
-
-
-def _separate(_: None, fine: Array) -> tuple[Array]:
-    """A loop over the phases, so that each is one strided copy that nothing else is fused into."""
-    channels, examples, x, y, z = (*fine.shape[:2], *(side // 2 for side in fine.shape[2:]))
-    bits = _input_bits(fine)
-
-    def place(phase: Array, phases: Array) -> Array:
-        i, j, k = phase >> 2, phase >> 1 & 1, phase & 1
-        blocks = bits.reshape(channels, examples, x, 2, y, 2, z, 2)
-        one = lax.dynamic_slice(blocks, (0, 0, 0, i, 0, j, 0, k), (channels, examples, x, 1, y, 1, z, 1))
-        return _write(phases, one.reshape(channels, examples, x, y, z), ((7 - phase) * channels, 0, i, j, k))
-
-    phases = lax.fori_loop(0, 8, place, jnp.zeros((8 * channels, examples, x + 1, y + 1, z + 1), bits.dtype))
-    return (lax.bitcast_convert_type(phases, fine.dtype),)
-
-
-_interleave.defvjp(lambda phases: (_interleave(phases), None), _separate)
-
-
 @dataclass(frozen=True)
 class Sliced(Form):
     axes: ClassVar[str] = "cnxyz"
+
+    def linear(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
+        if stencil.down != ONES:
+            x, kernel = self.to_channels(x, stencil.down), kernel.reshape(1, 1, 1, -1, kernel.shape[-1])
+        return self.correlate([self.repeat(x, stencil.up)], kernel, _same(kernel, stencil.dilation), stencil.dilation)
 
     def correlate(self, parts: Sequence[Array], kernel: Kernel, padding: Padding, dilation: int) -> Array:
         sides = list(zip(kernel.shape[:3], padding, strict=True))
@@ -299,29 +281,3 @@ class Sliced(Form):
             shape, taps, parts[0].dtype, 2 if narrow else 1, RUN // 4 if min(kernel.shape[3:]) >= _WIDE else RUN
         )
         return _correlate(runs, tuple(map(len, parts)), parts, kernel)
-
-    def interleave(self, phases: Array) -> Array:
-        return _interleave(phases)
-
-    def sums(self, terms: Callable[..., Sequence[Array]], *features: Array) -> list[Array]:
-        channels, examples, x, y, z = features[0].shape
-        if features[0].size < _LARGE:
-            return super().sums(terms, *features)
-        planes = max(count for count in range(1, x + 1) if x % count == 0 and (count == 1 or 2 * count * y * z <= RUN))
-        runs, bits = x // planes, [_input_bits(array) for array in features]
-
-        def of_run(example: Array, index: Array) -> Sequence[Array]:
-            start, sizes = (0, example, index * planes, 0, 0), (channels, 1, planes, y, z)
-            # A start beyond an axis of length 1 is clamped to it.
-            taken = (
-                lax.dynamic_slice(array, start, list(map(min, sizes, array.shape)), allow_negative_indices=False)
-                for array in bits
-            )
-            return terms(*map(lax.bitcast_convert_type, taken, (array.dtype for array in features)))
-
-        def of_example(example: Array) -> list[Array]:
-            zeros = [jnp.zeros(term.shape) for term in jax.eval_shape(of_run, example, example)]
-            totals = lax.fori_loop(0, runs, lambda index, old: list(map(jnp.add, old, of_run(example, index))), zeros)
-            return [total.sum((1, 2, 3, 4)) for total in totals]
-
-        return lax.map(of_example, jnp.arange(examples))

@@ -6,47 +6,59 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxseg.ops import FORMS, choose_form, sliced
+from jaxseg.ops import FORMS, choose_form
+from jaxseg.ops.seam import ONES, TWOS, Stencil
+
+THICK = (1, 2, 2)
 
 
-def lax_conv(x, kernel, padding="SAME", stride=1, dilation=1):
+def lax_conv(x, kernel, padding="SAME", strides=ONES, dilation=1):
     numbers = ("NDHWC", "DHWIO", "NDHWC")
-    return lax.conv_general_dilated(
-        x, kernel, [stride] * 3, padding, None, [dilation] * 3, numbers, precision="highest"
-    )
+    return lax.conv_general_dilated(x, kernel, strides, padding, None, [dilation] * 3, numbers, precision="highest")
 
 
-def repeat(x):
-    return jax.image.resize(x, (len(x), *(2 * n for n in x.shape[1:4]), x.shape[4]), "nearest")
+def repeat(x, factors=TWOS):
+    return jax.image.resize(x, tuple(np.multiply(x.shape, (1, *factors, 1))), "nearest")
 
 
-def pool(x, start, operation):
-    return lax.reduce_window(x, start, operation, (1, 2, 2, 2, 1), (1, 2, 2, 2, 1), "VALID")
+def pool(x, start, operation, factors=TWOS):
+    return lax.reduce_window(x, start, operation, (1, *factors, 1), (1, *factors, 1), "VALID")
+
+
+def conv(**stencil):
+    return lambda form, x, kernel: form.conv(x, kernel, Stencil(**stencil))
 
 
 def two_parts(form, x, kernel):
-    return form.conv(jnp.split(x, [2], form.channel_axis), kernel)
+    return form.conv_joined(jnp.split(x, [2], form.channel_axis), kernel, Stencil(), None, None)
 
 
 def merge(form, x, kernel):
     coarse, other = jnp.split(x, [1], form.channel_axis)
-    return form.merge_conv(coarse, form.repeat(other), kernel)
+    return form.conv_joined([coarse, form.repeat(other)], kernel, Stencil(up=TWOS), None, None)
 
 
-# name: (input shape, kernel side, the form's way, the reference)
+# name: (input shape, kernel sides, the form's way, the reference)
 OPS = {
-    "conv": ((2, 5, 6, 8, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
-    "conv over several ragged runs": ((3, 17, 23, 15, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
-    "conv two planes at a time": ((2, 4, 90, 50, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
-    "conv of one voxel": ((2, 1, 1, 1, 3), 3, lambda f, x, w: f.conv([x], w), lax_conv),
+    "conv": ((2, 5, 6, 8, 3), 3, conv(), lax_conv),
+    "conv of one voxel": ((2, 1, 1, 1, 3), 3, conv(), lax_conv),
     "conv of two parts": ((1, 4, 5, 12, 5), 3, two_parts, lax_conv),
-    "pointwise": ((2, 3, 4, 8, 3), 1, lambda f, x, w: f.conv([x], w), lax_conv),
-    "dilated": ((2, 9, 3, 6, 3), 3, lambda f, x, w: f.conv([x], w, 4), lambda x, w: lax_conv(x, w, dilation=4)),
-    "down": ((2, 4, 6, 8, 3), 2, lambda f, x, w: f.down_conv(x, w), lambda x, w: lax_conv(x, w, "VALID", 2)),
-    "up": ((2, 3, 2, 4, 3), 3, lambda f, x, w: f.up_conv(x, w), lambda x, w: lax_conv(repeat(x), w)),
+    "conv in a plane": ((2, 3, 6, 8, 3), (1, 3, 3), conv(), lax_conv),
+    "pointwise": ((2, 3, 4, 8, 3), 1, conv(), lax_conv),
+    "dilated": ((2, 9, 3, 6, 3), 3, conv(dilation=4), lambda x, w: lax_conv(x, w, dilation=4)),
+    "down": ((2, 4, 6, 8, 3), 2, conv(down=TWOS), lambda x, w: lax_conv(x, w, "VALID", TWOS)),
+    "down in a plane": ((2, 3, 6, 8, 3), THICK, conv(down=THICK), lambda x, w: lax_conv(x, w, "VALID", THICK)),
+    "up": ((2, 3, 2, 4, 3), 3, conv(up=TWOS), lambda x, w: lax_conv(repeat(x), w)),
+    "up in a plane": ((1, 4, 32, 32, 2), 3, conv(up=THICK), lambda x, w: lax_conv(repeat(x, THICK), w)),
+    "pointwise up": ((2, 3, 2, 4, 3), 1, conv(up=TWOS), lambda x, w: lax_conv(repeat(x), w)),
     "merge": ((1, 16, 16, 16, 4), 3, merge, lambda x, w: lax_conv(repeat(x), w)),
-    "small merge": ((2, 3, 2, 4, 4), 3, merge, lambda x, w: lax_conv(repeat(x), w)),
     "max": ((2, 4, 6, 8, 3), 1, lambda f, x, w: f.max_pool(x), lambda x, w: pool(x, -np.inf, lax.max)),
+    "max in a plane": (
+        (2, 3, 6, 8, 3),
+        1,
+        lambda f, x, w: f.max_pool(x, THICK),
+        lambda x, w: pool(x, -np.inf, lax.max, THICK),
+    ),
     "mean": ((2, 4, 6, 8, 3), 1, lambda f, x, w: f.mean_pool(x), lambda x, w: pool(x, 0.0, lax.add) / 8),
     "repeat": ((2, 3, 2, 4, 3), 1, lambda f, x, w: f.repeat(x), lambda x, w: repeat(x)),
 }
@@ -58,9 +70,9 @@ def test_values_and_gradients_match_lax(op, name):
     shape, side, fast, reference = OPS[op]
     form, rng = FORMS[name], np.random.default_rng(0)
     # Distinct values that bfloat16 holds exactly, so that no rounding makes a tie in a max-pool.
-    x = rng.permutation(np.prod(shape)).reshape(shape) % 509 / 128 - 2 if op != "max" else _distinct(rng, shape)
+    x = rng.permutation(np.prod(shape)).reshape(shape) % 509 / 128 - 2 if "max" not in op else _distinct(rng, shape)
     x = jnp.asarray(x, jnp.bfloat16).astype(jnp.float32)
-    kernel = jnp.asarray(rng.normal(size=(side, side, side, shape[-1], 4)), jnp.float32)
+    kernel = jnp.asarray(rng.normal(size=(*np.broadcast_to(side, 3), shape[-1], 4)), jnp.float32)
     cotangent = jnp.asarray(rng.normal(size=jax.eval_shape(reference, x, kernel).shape), jnp.float32)
 
     def with_gradients(function):
@@ -82,10 +94,6 @@ def _distinct(rng, shape):
     return rng.permutation(8)[place[0] * 4 + place[1] * 2 + place[2]] + 8 * rng.integers(-8, 8, shape)
 
 
-def test_the_large_case_spans_several_runs():
-    assert np.prod(OPS["conv over several ragged runs"][0][:4]) > 2 * sliced.RUN
-
-
 @pytest.mark.parametrize("name", FORMS)
 def test_a_tie_in_a_max_pool_passes_the_gradient_once(name):
     form = FORMS[name]
@@ -95,8 +103,8 @@ def test_a_tie_in_a_max_pool_passes_the_gradient_once(name):
 @pytest.mark.parametrize("name", FORMS)
 def test_sums_over_space_of_a_large_volume(name):
     form, (x, y) = FORMS[name], np.random.default_rng(0).random((2, 2, 44, 48, 48, 3), np.float32)
-    (got,) = form.sums(lambda x, y: [x * y], form.enter(x), form.enter(y))
-    np.testing.assert_allclose(got, (x * y).sum((1, 2, 3), float), rtol=1e-5)
+    got = form.sums(form.enter(x), form.enter(y))
+    np.testing.assert_allclose(got, np.sum([x, x * y], (2, 3, 4), float), rtol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
