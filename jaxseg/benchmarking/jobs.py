@@ -140,6 +140,26 @@ def _peak_bytes(team: Team) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def described(trainer: Trainer, setup: Setup) -> dict[str, Any]:
+    config = trainer.config
+    return {
+        "device": trainer.team.devices[0].device_kind,
+        "devices": len(trainer.team),
+        "jax": jax.__version__,
+        "precision": trainer.stepper.dtype.name,
+        "form": next(name for name, form in FORMS.items() if form is trainer.stepper.form),
+        "network": type(config.network).__name__,
+        "settings": describe(config.network),
+        "parameters": sum(leaf.size for leaf in jax.tree.leaves(trainer.state.variables["params"])),
+        "dense": isinstance(config.sampler, Dense),
+        "batch": config.sampler.batch,
+        "patch": config.sampler.extent(trainer.pool.shape),
+        "volume": trainer.pool.shape,
+        "epoch_steps": trainer.epoch_steps,
+        "subjects": setup.subjects,
+    }
+
+
 def measure(setup: Setup) -> dict[str, Any]:
     """Run in a fresh process, since the CPU's device count and the peak memory belong to the process."""
     config = configs.load(setup.config, setup.assignments)
@@ -155,22 +175,5 @@ def measure(setup: Setup) -> dict[str, Any]:
         if setup.trace:
             with jax.profiler.trace(setup.trace):
                 jobs.advance(1)
-    return {
-        "device": team.devices[0].device_kind,
-        "devices": len(team),
-        "jax": jax.__version__,
-        "precision": jobs.trainer.stepper.dtype.name,
-        "form": next(name for name, form in FORMS.items() if form is jobs.trainer.stepper.form),
-        "network": type(config.network).__name__,
-        "settings": describe(config.network),
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(jobs.trainer.state.variables["params"])),
-        "dense": isinstance(config.sampler, Dense),
-        "batch": config.sampler.batch,
-        "patch": jobs.patch,
-        "volume": jobs.trainer.pool.shape,
-        "epoch_steps": jobs.trainer.epoch_steps,
-        "subjects": setup.subjects,
-        "peak_bytes": peak,
-        "ceilings": ceilings(team, jobs.trainer.stepper.dtype.name),
-        "jobs": results,
-    }
+    limits = ceilings(team, jobs.trainer.stepper.dtype.name)
+    return described(jobs.trainer, setup) | {"peak_bytes": peak, "ceilings": limits, "jobs": results}

@@ -1,13 +1,16 @@
 """Process-wide settings. Commands call `start` before JAX first touches a device."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import psutil
+from jax._src.hardware_utils import has_visible_nvidia_gpu
 
 from jaxseg.data.files import cores
 from jaxseg.devices import compile_cache
@@ -28,7 +31,15 @@ def cpu_devices_for_scans() -> int:
     return max(min(cores(), host_memory() // _PASS_BYTES), 1)
 
 
-def start(cpu_devices: int) -> None:
+def skip_idle_plugins() -> None:
+    """Without a card, loading JAX's CUDA plugin only costs a second and prints a traceback."""
+    if not has_visible_nvidia_gpu():
+        idle: Any = SimpleNamespace(initialize=lambda: None)
+        for version in (12, 13):
+            sys.modules.setdefault(f"jax_plugins.xla_cuda{version}", idle)
+
+
+def start(cpu_devices: int, gpu_compiler: bool = False) -> None:
     """Whatever the user has set through JAX's or XLA's own variables stands, and so do devices that are in use."""
     flags = os.environ.get("XLA_FLAGS", "")
     if _CPU_FLAGS not in flags:
@@ -38,6 +49,8 @@ def start(cpu_devices: int) -> None:
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "xla_force_host_platform_device_count" not in flags:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if not gpu_compiler:
+        skip_idle_plugins()
     compile_cache.enable()
 
 
@@ -76,6 +89,8 @@ def host_memory(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
 
 def memory_bytes(devices: tuple[Any, ...]) -> int:
     """What each of these local devices may use. CPU devices share the host's memory."""
+    if devices[0].platform == "gpu" and devices[0].local_hardware_id is None:  # Described, and not present.
+        return int(float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75)) * devices[0].device_memory_bytes_limit)
     stats = devices[0].memory_stats()
     return stats["bytes_limit"] if stats else host_memory() // len(devices)
 

@@ -1,0 +1,109 @@
+"""The real step and pass, compiled for a card that need not be there. Nothing runs, and no scans are allocated."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from jaxseg import config as configs
+from jaxseg.benchmarking import hlo
+from jaxseg.benchmarking.cards import CARDS
+from jaxseg.benchmarking.jobs import Setup, described
+from jaxseg.data import phantoms
+from jaxseg.data.files import atomic
+from jaxseg.data.task import Shape, Subject
+from jaxseg.devices import runtime
+from jaxseg.devices.parallel import Team
+from jaxseg.errors import require
+from jaxseg.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class _Absent(Team):
+    """Calling one of its programs notes the call, and gives the shapes of the results."""
+
+    calls: list[Callable[[], Any]] = field(default_factory=list, compare=False)
+
+    @property
+    def local(self) -> Team:
+        return self
+
+    @property
+    def local_ranks(self) -> list[int]:
+        return list(range(len(self)))
+
+    def pmap(self, *arguments: Any, **options: Any) -> Any:
+        mapped = super().pmap(*arguments, **options)
+
+        def call(*values: Any) -> Any:
+            lowered = mapped.lower(*values)
+            self.calls.append(lowered.compile)
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), lowered.out_info)
+
+        return call
+
+    def replicate(self, tree: Any) -> Any:
+        return tree
+
+
+def _cards(target: str, count: int) -> Sequence[Any]:
+    require(
+        any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))),
+        "--target needs XLA's GPU compiler, which the extra `compile` has: pip install '.[compile]' in jaxseg's folder",
+    )
+    return topologies.get_topology_desc(
+        target, "cuda", target_config=CARDS[target].description(), topology=f"1x1x{count}"
+    ).devices
+
+
+def _stand_in(shape: Shape) -> Subject:
+    """A subject of this shape that takes no memory."""
+    small = phantoms.subject(0)
+    arrays = {name: getattr(small, name) for name in ("image", "brain", "label")}
+    return replace(small, **{name: np.broadcast_to(x[0, 0, 0], (*shape, *x.shape[3:])) for name, x in arrays.items()})
+
+
+def _figures(program: Any) -> dict[str, Any]:
+    memory = program.memory_analysis()
+    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    sizes = {"argument_bytes": memory.argument_size_in_bytes, "workspace_bytes": memory.temp_size_in_bytes + fresh}
+    return hlo.count(program.as_text()) | sizes
+
+
+def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str, Any]:
+    """Run in a fresh process, which leaves any real card alone."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    jax.config.update("jax_platforms", "cpu")
+    config = configs.load(setup.config, setup.assignments)
+    runtime.start(1, gpu_compiler=True)
+    cards, subjects = _cards(target, setup.devices or 1), [_stand_in(setup.volume)] * setup.subjects
+    team, jobs = _Absent(tuple(cards)), {}
+    with mock.patch.object(jax, "devices", lambda *_: cards):  # Defaults are chosen by what the devices can do.
+        trainer = Trainer(config, phantoms.TASK, subjects, team)
+        if "step" in setup.jobs:
+            trainer.mapped_advance(*trainer.advance_arguments(1, 10**6))
+            jobs["step"] = team.calls[-1]()
+        if "pass" in setup.jobs:
+            images = trainer.pool.resident.scans.image
+            trainer.forward(trainer.state.variables, jax.ShapeDtypeStruct((len(team), *images.shape[2:]), images.dtype))
+            jobs["pass"] = team.calls[-1]()
+    if hlo_path:
+        with atomic(hlo_path) as path:
+            path.write_text(jobs["step"].as_text(), encoding="utf-8")
+    figures = {name: _figures(program) for name, program in jobs.items()}
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(trainer.pool.resident)) // len(team)
+    state = sum(x.nbytes for x in jax.tree.leaves(trainer.state))
+    return described(trainer, setup) | {
+        "resident": trainer.slots[0],
+        "pool_bytes": held,
+        "peak_bytes": held + state + max(job["workspace_bytes"] for job in figures.values()),
+        "limit_bytes": runtime.memory_bytes(team.devices),
+        "jobs": figures,
+    }
