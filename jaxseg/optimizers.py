@@ -1,14 +1,21 @@
 """Optimisers' settings. The rate is a function of progress, since a timed run does not know its length at first."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxseg.errors import require
+
+# With fewer bits, rounding gives XᵀX negative eigenvalues, on which Muon's iteration diverges.
+_product = partial(jnp.matmul, precision="highest")
+_TILE_ROWS = 27 * 16
+"""A 3³ kernel with a multiple of 16 inputs fills its tiles."""
 
 
 @dataclass(frozen=True)
@@ -76,21 +83,63 @@ class Muon(AdamW):
         def kinds(params: Any) -> Any:
             return jax.tree.map(lambda leaf: "wide" if leaf.ndim == 5 and leaf.shape[0] > 1 else "rest", params)
 
-        wide = optax.chain(_orthogonalised(self.betas[0]), optax.add_decayed_weights(self.weight_decay))
-        return optax.chain(
-            self._clip(), optax.partition({"wide": wide, "rest": optax.flatten(self.direction())}, kinds)
-        )
+        muon = optax.chain(_nesterov(self.betas[0]), optax.stateless(_orthogonalise))
+        wide = optax.chain(muon, optax.add_decayed_weights(self.weight_decay))
+        parts = optax.partition({"wide": wide, "rest": optax.flatten(self.direction())}, kinds)
+        return optax.chain(optax.flatten(self._clip()), parts)
 
 
-def _orthogonalised(momentum: float) -> optax.GradientTransformation:
-    def axes(kernels: Any) -> Any:
-        return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers((0, 1, 2, 3), 4), kernels)
+def _nesterov(beta: float) -> optax.GradientTransformation:
+    """The momentum of Optax's Muon, whose orthogonalisation is a loop for each kernel."""
 
-    def resize(step: Array, _: Any) -> Array:
-        return 0.2 * max(step.shape[-1], step.size // step.shape[-1]) ** 0.5 * step
+    def start(params: Any) -> Any:
+        return {"count": jnp.int32(0), "mu": optax.tree.zeros_like(params)}
 
-    muon = optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=axes)
-    return optax.chain(muon, optax.stateless_with_tree_map(resize))
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count, mu = state["count"] + 1, optax.tree.update_moment(updates, state["mu"], beta, 1)
+        past, present = beta / (1 - beta ** (count + 1)), (1 - beta) / (1 - beta**count)
+        return jax.tree.map(lambda old, new: past * old + present * new, mu, updates), {"count": count, "mu": mu}
+
+    return optax.GradientTransformation(start, update)
+
+
+def _orthogonalise(momenta: Any, params: Any = None) -> Any:
+    """Each kernel, as a matrix X with a column for each output, with its singular values made about equal.
+
+    The matrices are cut into tiles of one size, so that each product is one batch for them all.
+    """
+    kernels, structure = jax.tree.flatten(momenta)
+    if not kernels:
+        return momenta
+    columns = np.array([kernel.shape[-1] for kernel in kernels])
+    rows = np.array([kernel.size for kernel in kernels]) // columns
+    owner = np.repeat(np.arange(len(kernels)), -(-rows // _TILE_ROWS))
+
+    def tile(kernels: list[Array]) -> Float[Array, "tile row output"]:
+        padded = [
+            jnp.pad(kernel.reshape(m, n), [(0, -m % _TILE_ROWS), (0, columns.max() - n)])
+            for kernel, m, n in zip(kernels, rows, columns, strict=True)
+        ]
+        return jnp.concatenate(padded).reshape(len(owner), _TILE_ROWS, -1)
+
+    tiles, untile = jax.vjp(tile, kernels)
+    owned = np.eye(len(kernels), dtype=np.float32)[owner]
+    grams = jnp.einsum("tk,tab->kab", owned, _product(tiles.mT, tiles), precision="highest")
+    as_large_as_adamw = 0.2 * np.sqrt(np.maximum(rows, columns))
+    factors = _newton_schulz(grams) * as_large_as_adamw[:, None, None]
+    return jax.tree.unflatten(structure, *untile(_product(tiles, factors[owner])))
+
+
+def _newton_schulz(gram: Float[Array, "kernel output output"]) -> Float[Array, "kernel output output"]:
+    """Given XᵀX, the Q for which XQ is what five rounds of X ← X(a + bXᵀX + c(XᵀX)²) make of X / ‖X‖."""
+    identity = np.eye(gram.shape[-1], dtype=np.float32)
+    norm = jnp.sqrt(jnp.trace(gram, axis1=1, axis2=2))[:, None, None] + 1e-8
+    gram, factor = gram / norm**2, jnp.asarray(identity)
+    for turn in range(5):
+        polynomial = 3.4445 * identity - 4.775 * gram + 2.0315 * _product(gram, gram)
+        gram = _product(_product(gram, polynomial), polynomial)
+        factor = _product(polynomial, factor) if turn else polynomial
+    return factor / norm
 
 
 @dataclass(frozen=True)

@@ -33,3 +33,19 @@ def test_muon_evens_out_the_singular_values_of_wide_kernels_alone():
     left, _, right = np.linalg.svd(GRADIENTS["wide"].reshape(54, 4), full_matrices=False)
     in_its_basis = left.T @ step @ right.T
     np.testing.assert_allclose(in_its_basis, np.diag(np.diag(in_its_basis).clip(0.65, 1.25)), atol=1e-3)
+
+
+def test_muon_is_optaxs_for_kernels_of_any_shape_and_rank():
+    shapes = (3, 3, 3, 17, 5), (2, 2, 2, 1, 12), (3, 3, 3, 16, 1), (3, 3, 3, 2, 2), (2,)
+    tall, flat, column, none, bias = (np.float32(RNG.normal(size=(3, *shape))) for shape in shapes)
+    kernels = [1e-4 * tall, flat, column.repeat(8, -1), 0 * none]
+
+    def directions(transformation, steps):
+        start = transformation.init([leaf[0] for leaf in steps])
+        return jax.lax.scan(lambda state, now: transformation.update(now, state, now)[::-1], start, steps)[1]
+
+    axes = [optax.contrib.MuonDimensionNumbers((0, 1, 2, 3), 4)] * len(kernels)
+    *ours, _ = directions(Muon(clip_norm=None, weight_decay=0).build(), [*kernels, bias])
+    theirs = directions(optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=axes), kernels)
+    for got, want, longer_side in zip(ours, theirs, (459, 12, 432, 54), strict=True):
+        np.testing.assert_allclose(got / (0.2 * longer_side**0.5), want, atol=2e-4)

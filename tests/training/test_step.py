@@ -191,8 +191,5 @@ def test_the_real_step_lowers_for_accelerators(name, platform):
     text = exported.mlir_module()
     convolutions = [line.rpartition(" : ")[2] for line in text.splitlines() if "stablehlo.convolution" in line]
     assert len(convolutions) > 50 and all(set(re.findall(r"x(\w?f\d+)>", line)) == {"bf16"} for line in convolutions)
-    kernels = [leaf for leaf in jax.tree.leaves(trainer.variables()) if leaf.ndim == 5 and len(leaf) > 1]
-    assert 1 <= text.count("stablehlo.while") <= 1 + len(kernels) * (name == "quick"), (
-        "the steps, and Muon's iterations"
-    )
+    assert text.count("stablehlo.while") == 1, "the steps"
     assert "stablehlo.all_reduce" in text and not re.search("callback|infeed|outfeed|stablehlo.(send|recv)", text)
