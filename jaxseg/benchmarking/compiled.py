@@ -92,7 +92,7 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
             jobs["step"] = team.calls[-1]()
         if "pass" in setup.jobs:
             images = trainer.pool.resident.scans.image
-            trainer.forward(trainer.state.variables, jax.ShapeDtypeStruct((len(team), *images.shape[2:]), images.dtype))
+            trainer.forward(trainer.variables(), jax.ShapeDtypeStruct((len(team), *images.shape[2:]), images.dtype))
             jobs["pass"] = team.calls[-1]()
     if hlo_path:
         with atomic(hlo_path) as path:

@@ -1,5 +1,6 @@
 """Everything that knows there is more than one device or host."""
 
+import os
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,12 +12,24 @@ import jax
 import numpy as np
 from jax import lax
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxseg.errors import UserError
 
 T = TypeVar("T")
 _AXIS = "device"
+_GPU_OPTIONS = {
+    # XLA would turn every 3D convolution channels-first, and cuDNN's tensor-core kernels would turn it back.
+    "xla_gpu_force_conv_nhwc": True,
+    # With convolutions and collectives among them, a whole step is launched as one CUDA graph.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,CONVOLUTION,COLLECTIVES",
+}
+
+
+def gpu_options() -> dict[str, Any]:
+    """For XLA's compiler, less any that the user has set in `XLA_FLAGS`."""
+    return {name: value for name, value in _GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,11 @@ class Team:
     def platform(self) -> str:
         return self.devices[0].platform
 
+    @property
+    def loops_unaided(self) -> bool:
+        """Whether a loop's count may be traced. A GPU would wait for the host after each turn, to ask if it is done."""
+        return self.platform != "gpu"
+
     @cached_property
     def local(self) -> "Team":
         return Team(tuple(device for device in self.devices if device.process_index == jax.process_index()))
@@ -54,8 +72,24 @@ class Team:
         self, function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, donate: Sequence[int] = ()
     ) -> Any:
         """Compile `function` for every device. An axis of None marks a value that all devices hold alike."""
-        return jax.pmap(
+        mapped = jax.pmap(
             function, _AXIS, in_axes=in_axes, out_axes=out_axes, donate_argnums=tuple(donate), devices=self.devices
+        )
+        # `pmap` takes no options, and only on a single host may `jit` go round it. `join_hosts` sees to the others.
+        if self.platform != "gpu" or jax.process_count() > 1:
+            return mapped
+        mesh = Mesh(np.array(self.devices), (_AXIS,))
+        ins, outs = jax.tree.map(
+            lambda axis: NamedSharding(mesh, PartitionSpec() if axis is None else PartitionSpec(_AXIS)),
+            (in_axes, out_axes),
+            is_leaf=lambda axis: axis is None,
+        )
+        return jax.jit(
+            lambda *arguments: mapped(*arguments),  # Or `jit` would take over `pmap`'s own `lower`.
+            in_shardings=ins,
+            out_shardings=outs,
+            donate_argnums=tuple(donate),
+            compiler_options=gpu_options(),
         )
 
     def replicate(self, tree: T) -> T:

@@ -13,7 +13,7 @@ import psutil
 from jax._src.hardware_utils import has_visible_nvidia_gpu
 
 from jaxseg.data.files import cores
-from jaxseg.devices import compile_cache
+from jaxseg.devices import compile_cache, parallel
 from jaxseg.errors import UserError, require
 
 _CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
@@ -71,6 +71,8 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
     elif tasks == int(os.environ.get("SLURM_STEP_NUM_NODES", "0")) and "SLURM_GPUS_ON_NODE" in os.environ:
         # JAX would give each task one GPU, even when it has the node to itself.
         options = {"local_device_ids": list(range(int(os.environ["SLURM_GPUS_ON_NODE"])))}
+    flags = (f"--{name}={value}" for name, value in parallel.gpu_options().items())
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     # The training loop handles SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(coordinator, processes, process_id, **options)

@@ -22,6 +22,7 @@ from jaxseg.sampling import Clock
 from jaxseg.sampling.resident import Resident
 from jaxseg.sampling.sampler import Batch
 from jaxseg.training import averaging
+from jaxseg.training.joined import apart, join, join_variables
 
 
 class Tally(NamedTuple):
@@ -53,6 +54,10 @@ class State(NamedTuple):
     def product(self) -> Any:
         """The variables that are validated and delivered."""
         return self.variables if self.average is None else self.average
+
+    def joined(self) -> "State":
+        """As the devices hold it. `apart` undoes this."""
+        return self._replace(variables=join_variables(self.variables), average=join_variables(self.average))
 
 
 def norm_momentum(step: Array, limit: float) -> Array:
@@ -125,7 +130,7 @@ class Stepper:
 
         def objective(params: Any) -> tuple[Array, Any]:
             logits, statistics = config.network.apply(
-                variables | {"params": params},
+                apart(variables | {"params": params}),
                 batch.image,
                 self.head.width,
                 mode,
@@ -134,7 +139,7 @@ class Stepper:
             )
             statistics = dict(statistics)
             loss, confusion = self._score(logits, batch, statistics.pop(SIDE_LOGITS, ()))
-            penalty = losses.kernel_penalty(params, l1=config.l1, l2=config.l2)
+            penalty = losses.kernel_penalty(apart(params), l1=config.l1, l2=config.l2)
             return loss + penalty, (statistics, loss, penalty, confusion)
 
         gradients, (statistics, loss, penalty, confusion) = jax.grad(objective, has_aux=True)(variables["params"])
@@ -164,12 +169,15 @@ class Stepper:
         return batch, (centres[:, None] == jnp.arange(self.classes)).sum(0, dtype=jnp.float32)
 
     def advance(
-        self, slots: int, state: State, resident: Resident, key: PRNGKeyArray, count: Array, total: Array
+        self, slots: int, state: State, resident: Resident, key: PRNGKeyArray, count: Array | None, total: Array
     ) -> State:
-        """Take `count` steps of a run of `total`. Both are traced, so one compiled program serves the whole run."""
+        """Take `count` steps of a run of `total`, or for None one step with no loop round it.
+
+        Both are traced, so one compiled program serves the whole run.
+        """
         optimizer = self.config.optimizer
 
-        def step(_: Array, state: State) -> State:
+        def step(_: Any, state: State) -> State:
             clock = Clock(key, state.step, state.step / total)
             sampling, network = jax.random.split(jax.random.fold_in(key, state.step))
             batch, centres = self.sample(resident, slots, sampling, clock)
@@ -178,22 +186,22 @@ class Stepper:
             age = jnp.where(settled < 0, state.step, 10 * settled) if self.config.averaging else state.step
             gradients, statistics, tally = self.gradients(state.variables, batch, age, network)
             params, rate = state.variables["params"], optimizer.rate_at(clock.progress)
-            direction, moments = optimizer.build().update(gradients, state.optimizer, params)
-            params = jax.tree.map(lambda value, change: value - rate * change, params, direction)
+            direction, moments = optimizer.build().update(apart(gradients), state.optimizer, apart(params))
+            params = jax.tree.map(lambda value, change: value - rate * change, params, join(direction))
             tally = jax.tree.map(jnp.add, state.tally, tally._replace(centres=centres))
-            variables, average = state.variables | statistics | {"params": params}, None
+            variables, average = state.variables | join_variables(statistics) | {"params": params}, None
             if self.config.averaging:
                 average, variables = averaging.update(
                     state.average, variables, self.config.averaging, state.step, total
                 )
             return State(state.step + 1, variables, moments, tally, average)
 
-        return lax.fori_loop(0, count, step, state)
+        return step(0, state) if count is None else lax.fori_loop(0, count, step, state)
 
     def validate(self, slots: int, variables: Any, resident: Resident, count: Array) -> Tally:
         """Score `count` batches that are the same at every call."""
         sampler, key = self.config.sampler.for_validation(), jax.random.key(0)
-        mode = Mode(self.form, self.dtype)
+        mode, variables = Mode(self.form, self.dtype), apart(variables)
 
         def add_batch(index: Array, tally: Tally) -> Tally:
             batch, _ = sampler.sample(

@@ -17,6 +17,7 @@ from jaxseg.inference.model import Model, Stage
 from jaxseg.ops import choose_dtype, choose_form
 from jaxseg.sampling import Sampler
 from jaxseg.training import pool, transfer
+from jaxseg.training.joined import apart
 from jaxseg.training.pool import Pool
 from jaxseg.training.step import State, Stepper, Tally
 
@@ -55,7 +56,7 @@ class Trainer:
         state = jax.device_get(self.stepper.initial(seed))
         if origin:
             state = state._replace(variables=transfer.weights_for(origin, state.variables, task, head))
-        self.state: State = team.replicate(state)
+        self.state: State = team.replicate(state.joined())
         self._teacher = self.variables()
 
     def _pool(self, subjects: Sequence[Subject], sampler: Sampler, slots: int, seed: int) -> Pool:
@@ -68,15 +69,21 @@ class Trainer:
         held.begin_epoch(0)
         return held
 
-    def _advance(self, state: State, resident: Any, seed: Array, count: Array, total: Array) -> State:
+    def _advance(self, state: State, resident: Any, seed: Array, count: Array | None, total: Array) -> State:
         return self.stepper.advance(self.slots[0], state, resident, jax.random.key(seed), count, total)
 
     def advance_arguments(self, count: int, total: int) -> tuple[Any, ...]:
-        return self.state, self.pool.resident, np.uint32(self._seed), np.int32(count), np.int32(total)
+        looped = np.int32(count) if self.team.loops_unaided else None
+        return self.state, self.pool.resident, np.uint32(self._seed), looped, np.int32(total)
 
     def advance(self, count: int, total: int) -> None:
-        """Take `count` steps in one dispatch, and wait for them: a long queue of collectives can deadlock a CPU."""
-        self.state = jax.block_until_ready(self.mapped_advance(*self.advance_arguments(count, total)))
+        """Take `count` steps, and wait for them: a long queue of collectives can deadlock a CPU."""
+        _, resident, *numbers = self.advance_arguments(count, total)
+        dispatches = 1 if self.team.loops_unaided else count
+        numbers = numbers if self.team.loops_unaided else self.team.replicate(numbers)
+        for _ in range(dispatches):
+            self.state = self.mapped_advance(self.state, resident, *numbers)
+        jax.block_until_ready(self.state)
         self.step += count
 
     def begin_epoch(self, stopping: Callable[[], bool] = lambda: False) -> dict[str, np.ndarray] | None:
@@ -104,12 +111,12 @@ class Trainer:
         )
 
     def variables(self) -> Any:
-        return jax.tree.map(np.array, jax.device_get(self.state.variables))
+        return jax.tree.map(np.array, apart(jax.device_get(self.state.variables)))
 
     def model(self) -> Model:
         config, task = self.config, self.task
         dropout = config.augmentation and config.augmentation.channel_dropout and len(task.channels) > 1
-        variables = jax.tree.map(np.array, jax.device_get(self.state.product))
+        variables = jax.tree.map(np.array, apart(jax.device_get(self.state.product)))
         # A network that saw whole windows is asked about windows of that size.
         least = None if config.sampler.window((1, 1, 1)) == (1, 1, 1) else self.pool.shape
         stage = Stage(
@@ -124,8 +131,8 @@ class Trainer:
 
     def snapshot(self) -> dict[str, Any]:
         """All that an exact resume needs. The weights that made the error maps stand in for the maps."""
-        return {"state": jax.device_get(self.state), "teacher": self._teacher}
+        return {"state": apart(jax.device_get(self.state)), "teacher": self._teacher}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.state, self._teacher = self.team.replicate(snapshot["state"]), snapshot["teacher"]
+        self.state, self._teacher = self.team.replicate(snapshot["state"].joined()), snapshot["teacher"]
         self.step = int(snapshot["state"].step)

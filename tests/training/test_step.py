@@ -8,6 +8,7 @@ import pytest
 
 from jaxseg import config, losses
 from jaxseg.data import phantoms
+from jaxseg.devices.parallel import Team
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS, choose_dtype, choose_form
 from jaxseg.sampling.sampler import Batch, Clock
@@ -74,6 +75,19 @@ def test_dispatch_size_changes_nothing_and_epochs_compile_nothing():
             trainer.begin_epoch()
     assert not [event for event in compiled if "compile" in event]
     support.assert_same(together.snapshot(), apart.snapshot())
+
+
+def test_a_gpu_queues_single_steps_that_equal_the_loop(monkeypatch):
+    """CPU devices stand in for the cards, and their compiler ignores a card's options."""
+    settings = support.tiny("basass", "network.widths=4,", "form=direct", "precision=float32")
+    looped = support.trainer(settings, 2, (3, 0))
+    looped.advance(3, 12)
+    monkeypatch.setattr(Team, "platform", "gpu")
+    queued = support.trainer(settings, 2, (3, 0))
+    for count in (1, 2):
+        queued.advance(count, 12)
+    assert queued.step == 3 and relative_error(queued.snapshot(), looped.snapshot()) < 1e-5
+    assert queued.mapped_advance._cache_size() == 1
 
 
 def test_a_dispatch_reads_nothing_back_from_the_devices(monkeypatch):
