@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from jaxseg.devices import plugins
+
 # Set before JAX starts. One cache for the whole session lets the commands under test share compiled programs.
+plugins.skip_idle()
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 if "PYTEST_XDIST_WORKER" not in os.environ:

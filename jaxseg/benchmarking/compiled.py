@@ -1,7 +1,5 @@
 """The real step and pass, compiled for a card that need not be there. Nothing runs, and no scans are allocated."""
 
-import importlib.util
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,9 +17,9 @@ from jaxseg.benchmarking.jobs import Setup, described
 from jaxseg.data import phantoms
 from jaxseg.data.files import atomic
 from jaxseg.data.task import Shape, Subject
-from jaxseg.devices import runtime
+from jaxseg.devices import plugins, runtime
 from jaxseg.devices.parallel import Team
-from jaxseg.errors import require
+from jaxseg.errors import UserError
 from jaxseg.training.trainer import Trainer
 
 
@@ -53,14 +51,17 @@ class _Absent(Team):
         return tree
 
 
-def _cards(target: str, count: int) -> Sequence[Any]:
-    require(
-        any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))),
-        "--target needs XLA's GPU compiler, which the extra `compile` has: pip install '.[compile]' in jaxseg's folder",
-    )
-    return topologies.get_topology_desc(
-        target, "cuda", target_config=CARDS[target].description(), topology=f"1x1x{count}"
-    ).devices
+def absent_cards(target: str, count: int) -> Sequence[Any]:
+    description = CARDS[target].description()
+    try:
+        with plugins.without_driver():
+            return topologies.get_topology_desc(
+                target, "cuda", target_config=description, topology=f"1x1x{count}"
+            ).devices
+    except NotImplementedError:
+        raise UserError(
+            "--target needs XLA's GPU compiler, from the extra `compile`: pip install '.[compile]'"
+        ) from None
 
 
 def _stand_in(shape: Shape) -> Subject:
@@ -78,12 +79,10 @@ def _figures(program: Any) -> dict[str, Any]:
 
 
 def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str, Any]:
-    """Run in a fresh process, which leaves any real card alone."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    jax.config.update("jax_platforms", "cpu")
+    """Run in a fresh process, after `plugins.load_compiler`."""
     config = configs.load(setup.config, setup.assignments)
-    runtime.start(1, gpu_compiler=True)
-    cards, subjects = _cards(target, setup.devices or 1), [_stand_in(setup.volume)] * setup.subjects
+    runtime.start(1)
+    cards, subjects = absent_cards(target, setup.devices or 1), [_stand_in(setup.volume)] * setup.subjects
     team, jobs = _Absent(tuple(cards)), {}
     with mock.patch.object(jax, "devices", lambda *_: cards):  # Defaults are chosen by what the devices can do.
         trainer = Trainer(config, phantoms.TASK, subjects, team)

@@ -13,6 +13,7 @@ from typing import Any
 from jaxseg.benchmarking.cards import CARDS
 from jaxseg.commands import cli
 from jaxseg.data.files import atomic
+from jaxseg.devices import plugins
 from jaxseg.errors import require
 
 JOBS = ("step", "pass", "sampling", "epoch")
@@ -37,9 +38,10 @@ def options() -> argparse.ArgumentParser:
     return parser
 
 
-def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_own_process(function: Callable[..., Any], *arguments: Any, compiler: bool = False) -> Any:
     """It starts with no devices claimed, and gives back all their memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    first = plugins.load_compiler if compiler else plugins.skip_idle
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), first) as process:
         return process.submit(function, *arguments).result()
 
 
@@ -63,7 +65,7 @@ def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
         setup = jobs.Setup(
             args.config, (*args.set, *chosen), devices, tuple(args.jobs), *sizes, args.repeats, args.trace
         )
-        results.append(in_own_process(measure, setup))
+        results.append(in_own_process(measure, setup, compiler=bool(args.target)))
     return results
 
 

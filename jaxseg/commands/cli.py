@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from jaxseg.devices import plugins
 from jaxseg.errors import UserError
 
 Number = TypeVar("Number", int, float)
@@ -82,6 +83,7 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
     _restart_with_huge_pages()
     _outlive_readers()
+    plugins.skip_idle()
     try:
         sys.exit(main())
     except (UserError, OSError) as error:

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxseg.errors import UserError
+from jaxseg.errors import UserError, require
 
 T = TypeVar("T")
 _AXIS = "device"
@@ -158,6 +158,7 @@ def on_leader(action: Callable[[], T]) -> T:
     """Run `action` in the first process alone; every process gets its result, or its error."""
     if jax.process_count() == 1:
         return action()
+    require(jax.distributed.is_initialized(), "on several hosts, call jax.distributed.initialize() first")
     outcome: Any = None
     if is_leader():
         try:

@@ -1,19 +1,17 @@
 """Process-wide settings. Commands call `start` before JAX first touches a device."""
 
+import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import psutil
-from jax._src.hardware_utils import has_visible_nvidia_gpu
 
 from jaxseg.data.files import cores
-from jaxseg.devices import compile_cache, parallel
+from jaxseg.devices import clusters, compile_cache, parallel, plugins
 from jaxseg.errors import UserError, require
 
 _CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
@@ -31,15 +29,7 @@ def cpu_devices_for_scans() -> int:
     return max(min(cores(), host_memory() // _PASS_BYTES), 1)
 
 
-def skip_idle_plugins() -> None:
-    """Without a card, loading JAX's CUDA plugin only costs a second and prints a traceback."""
-    if not has_visible_nvidia_gpu():
-        idle: Any = SimpleNamespace(initialize=lambda: None)
-        for version in (12, 13):
-            sys.modules.setdefault(f"jax_plugins.xla_cuda{version}", idle)
-
-
-def start(cpu_devices: int, gpu_compiler: bool = False) -> None:
+def start(cpu_devices: int) -> None:
     """Whatever the user has set through JAX's or XLA's own variables stands, and so do devices that are in use."""
     flags = os.environ.get("XLA_FLAGS", "")
     if _CPU_FLAGS not in flags:
@@ -49,13 +39,12 @@ def start(cpu_devices: int, gpu_compiler: bool = False) -> None:
     if "JAX_NUM_CPU_DEVICES" not in os.environ and "xla_force_host_platform_device_count" not in flags:
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", cpu_devices)
-    if not gpu_compiler:
-        skip_idle_plugins()
+    plugins.skip_idle()
     compile_cache.enable()
 
 
 def join_hosts(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Connect to the other processes, if the flags or Slurm say that there are any."""
+    """Connect to the other processes, if the flags, Slurm or a TPU pod say that there are any."""
     options: dict[str, Any] = {}
     if (coordinator, processes, process_id) != (None, None, None):
         host, _, port = (coordinator or "").rpartition(":")
@@ -66,16 +55,18 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
         options = {"cluster_detection_method": "deactivate"}
         if host in ("localhost", "127.0.0.1", "[::1]"):
             options["coordinator_bind_address"] = coordinator
-    elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) == 1:
+    elif (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))) > 1:
+        options = {"local_device_ids": clusters.slurm_cards(tasks)}
+    elif not clusters.on_tpu_pod():
         return
-    elif tasks == int(os.environ.get("SLURM_STEP_NUM_NODES", "0")) and "SLURM_GPUS_ON_NODE" in os.environ:
-        # JAX would give each task one GPU, even when it has the node to itself.
-        options = {"local_device_ids": list(range(int(os.environ["SLURM_GPUS_ON_NODE"])))}
     flags = (f"--{name}={value}" for name, value in parallel.gpu_options().items())
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     # The training loop handles SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(coordinator, processes, process_id, **options)
+    if jax.default_backend() == "gpu":
+        # The hosts share out a program's autotuning, and would wait a day for one that had found it in its cache.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
 
 
 def host_memory(groups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

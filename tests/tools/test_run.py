@@ -1,4 +1,5 @@
 import sys
+import tomllib
 
 import pytest
 
@@ -21,3 +22,13 @@ def test_it_installs_until_that_has_worked_and_again_when_the_project_changes(tm
     (tmp_path / "pyproject.toml").write_text("two")
     run.main()
     assert started == [(left, [str(tmp_path / ".venv/bin/python"), "-m", "pytest"]) for left in (1, 1, 0)]
+
+
+@pytest.mark.parametrize(("status", "extra"), [(0, "cuda"), (9, "compile"), (None, "compile")])
+def test_jax_gets_cuda_beside_a_card_that_answers(tmp_path, monkeypatch, status, extra):
+    if status is not None:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {status}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    declared = tomllib.loads((run.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert {extra} < set(run.extras().split(",")) <= declared.keys()
