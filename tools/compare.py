@@ -37,23 +37,27 @@ def seconds(result: dict[str, Any]) -> dict[str, float]:
     return {job: timing["seconds"] for job, timing in result["jobs"].items() if job in JOBS}
 
 
-def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
-    """PyTorch on the network and sizes of one of the benchmark's results."""
-    jobs, peer = list(seconds(like)), "PyTorch"
+def peer_for(like: dict[str, Any], jobs: list[str], args: argparse.Namespace) -> tuple[str, list[str], list[str]]:
+    """The peer's name, jobs and command, for the network and sizes of one of the benchmark's results."""
+    peer = "PyTorch"
     if like["network"] == "UNet":
         require(not like["settings"]["strided_stem"], "DynUNet has no strided stem, so its step is other work")
-        jobs, peer = ["step"], "MONAI DynUNet, PyTorch"
+        jobs, peer = ["step"], "DynUNet, PyTorch"
         command = [args.torch_python, "-m", "tools.torch_peer.dynunet", "--widths", *like["settings"]["widths"]]
     else:
         command = [args.torch_python, "-m", "tools.torch_peer", "--jobs", *jobs, "--network", like["network"].lower()]
         command += ["--volume", *like["volume"], "--subjects", like["subjects"], "--epoch-steps", like["epoch_steps"]]
         command += ["--dense"] * like["dense"]
     command += ["--patch", *like["patch"], "--batch", like["batch"], "--repeats", args.repeats]
-    command += shlex.split(args.torch_options)
+    return peer, jobs, [*map(str, command), *shlex.split(args.torch_options)]
+
+
+def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
+    peer, jobs, command = peer_for(like, list(seconds(like)), args)
     timings = {}
     for precision in args.torch_precision or [like["precision"]]:
         for suffix, variables in _ALLOCATORS.items() if like["device"] == "cpu" else [("", {})]:
-            arguments = [*map(str, command), "--precision", precision]
+            arguments = [*command, "--precision", precision]
             done = subprocess.run(arguments, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
             require(done.returncode == 0, f"the PyTorch peer failed under {args.torch_python}; see --torch-python")
             result = json.loads(done.stdout.splitlines()[-1])

@@ -1,111 +1,182 @@
-"""Check and time jaxseg on one GPU, beside PyTorch, with no scans; print the table for docs/performance.md.
+"""Check and time jaxseg on one GPU, beside PyTorch, the most valuable figures first. It needs no scans.
 
-python -m tools.gpu_check [--rehearse] [--torch-python PATH] [--json FILE]
+python -m tools.gpu_check [--parts NAME ...] [--minutes M] [--json FILE] [--torch-python PATH] [--rehearse]
 
-Besides JAX, Flax and Optax it needs only jaxtyping, psutil, SciPy, pytest and PyTorch.
+Besides JAX, Flax and Optax it needs only jaxtyping, psutil, SciPy, pytest, filelock and PyTorch.
 """
 
 import argparse
+import json
 import os
+import shlex
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-import traceback
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from jaxseg.commands import benchmark, cli
+from jaxseg.commands import cli
+from jaxseg.data.files import atomic
 from jaxseg.errors import require
 from tools import compare
 
-LIMIT_SECONDS = 8 * 60
-LEAST_DICE = 0.8
-_REHEARSAL = ["--volume", "32", "32", "32", "--repeats", "1"]
-_REHEARSAL += ["--set", "sampler.patch=16", "sampler.batch=4", "sampler.steps_per_epoch=30", "network.widths=8,8"]
-# After the default form, and as long as there is time. Each is a form and flags for XLA.
-_ALTERNATIVES = (("direct", ""), ("plain", ""), ("folded", "--xla_gpu_force_conv_nhwc"))
+
+class Part(NamedTuple):
+    seconds: int
+    """The most that it may take. A peer gets as long again."""
+    command: str
+    """For `tools.gpu_parts`, or for pytest."""
+    table: str = ""
+    """Where its times go."""
+    peer: bool = False
+    xla_flags: str = ""
 
 
-def attempt(stage: Callable[..., Any], *arguments: Any) -> Any:
-    """One failed stage must not cost the figures of the others."""
-    try:
-        return stage(*arguments)
-    except Exception:
-        traceback.print_exc()
-        return None
+_NO_GRAPHS, _CHANNELS_FIRST = "--xla_gpu_enable_command_buffer=", "--xla_gpu_force_conv_nhwc=false"
+_BRIEF = "times --jobs step pass --subjects 4"
+PARTS = {
+    "vnet": Part(180, "times --jobs step pass epoch", "V-Net", peer=True),
+    "unet": Part(180, "times --jobs step --config unet.py --set sampler.batch=2", "U-Net", peer=True),
+    "read-back": Part(90, "read-back"),
+    "dice": Part(120, "dice --subjects 4 --set epochs=15"),
+    "exact": Part(180, "pytest -q tests/ops/test_forms.py -k 'direct or folded'"),
+    "direct": Part(90, f"{_BRIEF} --form direct", "V-Net"),
+    "plain": Part(90, f"{_BRIEF} --form plain", "V-Net"),
+    "no-graphs": Part(90, _BRIEF, "V-Net", xla_flags=_NO_GRAPHS),
+    "channels-first": Part(90, _BRIEF, "V-Net", xla_flags=_CHANNELS_FIRST),
+    "quick": Part(90, "times --jobs step --config quick.py", "quick.py"),
+    "float32": Part(120, f"{_BRIEF} --precision float32", "V-Net in float32", peer=True),
+}
+_REHEARSAL = (
+    "--volume 32 32 32 --subjects 3 --repeats 1 --set sampler.patch=16 sampler.batch=4 sampler.steps_per_epoch=30 "
+    "network.widths=8,8 optimizer.rate=0.005 epochs=4 form=folded"
+)
+_LEAST_SHARE = 1 / 3
+"""Of its limit, without which a part is not begun."""
 
 
-def platform() -> str:
-    import jax
+class Check:
+    """Runs the parts, and keeps all that they have said in a file."""
 
-    return jax.default_backend()
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._deadline = args, time.monotonic() + 60 * args.minutes
+        self._flags = os.environ.get("XLA_FLAGS", "")
+        self.results: dict[str, dict[str, Any]] = {}
+        self.timings: dict[str, compare.Timings] = {}
+
+    def _note(self, name: str, found: dict[str, Any]) -> None:
+        self.results[name] = found
+        with atomic(self._args.json) as path:
+            path.write_text(json.dumps(self.results, indent=1), encoding="utf-8")
+        if brief := _seconds(found) if "device" in found and "status" not in found else found.get("status", found):
+            print(f"{name}: {brief}", flush=True)
+
+    def _run(self, name: str, command: list[str], limit: float, flags: str = "") -> dict[str, Any]:
+        """The last line of JSON that it printed, and its status. It and its children are killed at the limit."""
+        found: dict[str, Any] = {}
+        start, seconds = time.monotonic(), min(limit, self._deadline - time.monotonic())
+        status = "left"
+        if seconds >= _LEAST_SHARE * limit:
+            variables = os.environ | {"XLA_FLAGS": f"{self._flags} {flags}".strip()}
+            options: Any = {"cwd": compare.ROOT, "env": variables, "text": True, "errors": "replace"}
+            with subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0, **options) as child:
+                timer = threading.Timer(seconds, _kill, [child])
+                timer.start()
+                try:
+                    for line in child.stdout or ():
+                        try:
+                            self._note(name, found := dict(json.loads(line)))
+                        except (ValueError, TypeError):
+                            print(line, end="", flush=True)
+                    child.wait()
+                finally:
+                    timer.cancel()
+                    _kill(child)
+            late = time.monotonic() - start >= seconds
+            status = "passed" if not child.returncode else "failed" if not late or seconds == limit else "left"
+        self._note(name, found | {"status": status, "took": round(time.monotonic() - start), "xla_flags": self._flags})
+        return self.results[name]
+
+    def part(self, name: str) -> None:
+        args, part = self._args, PARTS[name]
+        tool, *options = shlex.split(part.command)
+        command = [sys.executable, "-m", tool, *options]
+        if tool != "pytest":
+            pool = ["--devices", "1", "--volume", "160", "192", "160", "--subjects", str(args.subjects)]
+            command[2:] = ["tools.gpu_parts", tool, *pool, *options, *_REHEARSAL.split() * args.rehearse]
+        ours = self._run(name, command, part.seconds, part.xla_flags)
+        if name == "vnet" and ours["status"] == "failed" and not _seconds(ours):
+            print("No step was taken. From here on, XLA's own defaults replace jaxseg's options.", flush=True)
+            self.results["vnet, first try"], self._flags = ours, f"{self._flags} {_NO_GRAPHS} {_CHANNELS_FIRST}"
+            ours = self._run(name, command, part.seconds)
+        if part.table and "device" in ours:
+            rows = self.timings.setdefault(part.table, {})
+            rows[f"{compare.label(ours)} {ours['xla_flags']} {part.xla_flags}".strip()] = _seconds(ours)
+            if part.peer:
+                jobs = [job for job in compare.JOBS if job in options]
+                peer, _, command = compare.peer_for(ours, jobs, args)
+                theirs = self._run(f"{name}, PyTorch", [*command, "--precision", ours["precision"]], part.seconds)
+                if theirs.get("device") == "cpu" and not args.rehearse:
+                    self._note(f"{name}, PyTorch", {"status": "failed", "why": "PyTorch found no GPU"})
+                elif "device" in theirs:
+                    unfinished = "" if theirs["status"] == "passed" else ", unfinished"
+                    rows[f"{peer} {theirs['torch']}{unfinished}"] = _seconds(theirs)
 
 
-def phantom_dice(args: argparse.Namespace, epochs: int) -> float:
-    """Held-out WT Dice. The shapes are the benchmark's, so the two share their compiled programs."""
-    from jaxseg import config
-    from jaxseg.data import phantoms
-    from jaxseg.devices import runtime
-    from jaxseg.devices.parallel import Team
-    from jaxseg.inference.segmenter import Segmenter
-    from jaxseg.training import validation
-    from jaxseg.training.trainer import Trainer
-
-    runtime.start(1)
-    subjects = [phantoms.subject(seed, tuple(args.volume)) for seed in range(args.subjects + 2)]
-    team = Team(Team.on_this_host().devices[:1])
-    trainer = Trainer(config.load(args.config, [*args.set, "form=folded"]), phantoms.TASK, subjects[2:], team)
-    for _ in range(epochs):
-        trainer.begin_epoch()
-        trainer.advance(trainer.epoch_steps, epochs * trainer.epoch_steps)
-    scores = validation.score(Segmenter([trainer.model()], team, form="folded"), subjects[:2])
-    return validation.mean_dice(scores, phantoms.TASK)["WT"]
+def _seconds(found: dict[str, Any]) -> dict[str, float]:
+    """Of jaxseg's jobs, or of the peer's."""
+    return compare.seconds({"jobs": found.get("jobs", found)})
 
 
-def time_form(args: argparse.Namespace, form: str, flags: str, jobs: tuple[str, ...]) -> dict[str, Any]:
-    with mock.patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {flags}"):
-        (result,) = benchmark.sweep(argparse.Namespace(**vars(args) | {"form": [form], "jobs": jobs}))
-    return result | {"form": f"{form} {flags}".strip()}
+def _kill(child: subprocess.Popen) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
 
 
-def main() -> int:
-    deadline = time.monotonic() + LIMIT_SECONDS
+def _require_tools(args: argparse.Namespace) -> None:
+    """Find out in seconds, and not after minutes, that something is missing."""
+    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    found = subprocess.run(probe, stdout=subprocess.PIPE, text=True, timeout=120).stdout.strip()
+    require(found == "gpu" or args.rehearse, f"JAX finds {found or 'nothing'}, and no GPU; --rehearse needs none")
+    if any(PARTS[name].peer for name in args.parts):
+        probe = [args.torch_python, "-c", "import importlib.util as u; exit(not u.find_spec('torch'))"]
+        require(subprocess.call(probe) == 0, f"{args.torch_python} has no PyTorch; see --torch-python")
+
+
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "--rehearse", action="store_true", help="tiny sizes, so that a CPU can run every line; times mean nothing"
-    )
-    own, rest = parser.parse_known_args()
-    sizes = [*_REHEARSAL, "optimizer.rate=0.005"] if own.rehearse else []
-    args = compare.options().parse_args(["--devices", "1", *sizes, *rest])
-    found = benchmark.in_own_process(platform)
-    require(found == "gpu" or own.rehearse, f"JAX finds only a {found}; --rehearse runs without a GPU")
-
+    add = parser.add_argument
+    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="by default all, in this order")
+    add("--minutes", type=cli.positive(float), default=9.5, metavar="M", help="for the whole check (default: 9.5)")
+    add("--json", type=Path, default=Path("runs/gpu_check.json"), metavar="FILE", help="rewritten after each result")
+    add("--subjects", type=cli.positive(int), default=171, metavar="N", help="in the pool; over 109 pass 2³¹ elements")
+    add("--torch-python", default=sys.executable, metavar="PATH", help="a Python that has PyTorch")
+    add("--torch-options", default="", metavar="TEXT", help="passed on to tools.torch_peer")
+    add("--rehearse", action="store_true", help="tiny sizes, so that a CPU can run every line; times mean nothing")
+    args = parser.parse_args(argv)
+    args.repeats = 1 if args.rehearse else 5
+    check = Check(args)
+    os.environ.setdefault("JAX_PLATFORMS", "")  # Or the tests would choose the CPU.
+    _require_tools(args)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no child is left holding the card.
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("JAXSEG_CACHE", cache)
-        tests = [sys.executable, "-m", "pytest", "-q", "tests/ops", "-k", "direct or folded"]
-        exact = subprocess.call(tests, cwd=compare.ROOT, env=os.environ | {"JAX_PLATFORMS": ""}) == 0
-        results = [time_form(args, "folded", "", benchmark.JOBS)]
-        benchmark.publish(results, args.json)
-        dice = attempt(benchmark.in_own_process, phantom_dice, args, 4 if own.rehearse else 15) or 0.0
-        print(f"Held-out WT Dice on phantoms: {dice:.3f}", flush=True)
-        peer = attempt(compare.time_torch, results[0], args) or {}
-        longest = sum(job["compile_seconds"] for job in results[0]["jobs"].values()) + 15
-        for form, flags in _ALTERNATIVES:
-            if time.monotonic() + longest > deadline:
-                print(f"Out of time: {form} {flags} is not measured")
-                continue
-            if result := attempt(time_form, args, form, flags, ("step", "pass")):
-                results.append(result)
+        for name in args.parts:
+            check.part(name)
 
-    benchmark.publish(results, args.json)
-    print(f"\n{compare.table({compare.label(result): compare.seconds(result) for result in results} | peer)}\n")
-    print(f"Forms equal float32 lax: {exact}. Phantom WT Dice {dice:.3f}, which must reach {LEAST_DICE}.")
-    return 0 if exact and peer and dice >= LEAST_DICE else 1
+    for title, rows in check.timings.items():
+        print(f"\n{title}\n\n{compare.table(dict(sorted(rows.items(), key=lambda row: not row[1])))}")
+    failed, left = ([name for name, r in check.results.items() if r["status"] == s] for s in ("failed", "left"))
+    print(f"\nFailed: {'; '.join(failed) or 'nothing'}. All figures are in {args.json}")
+    if left:
+        print(f"Out of time. The rest is --parts {' '.join(dict.fromkeys(name.split(',')[0] for name in left))}")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -160,7 +161,7 @@ def described(trainer: Trainer, setup: Setup) -> dict[str, Any]:
     }
 
 
-def measure(setup: Setup) -> dict[str, Any]:
+def measure(setup: Setup, so_far: Callable[[dict[str, Any]], None] = lambda result: None) -> dict[str, Any]:
     """Run in a fresh process, since the CPU's device count and the peak memory belong to the process."""
     config = configs.load(setup.config, setup.assignments)
     runtime.start(setup.devices or runtime.cpu_devices_for(config.sampler.batch))
@@ -170,10 +171,13 @@ def measure(setup: Setup) -> dict[str, Any]:
     with runtime.memory_advice("lower --volume, --subjects or --set sampler.batch"):
         jobs = _Jobs(setup, config, team)
         by_name = {"step": jobs.step, "pass": jobs.whole_pass, "sampling": jobs.sampling, "epoch": jobs.epoch}
-        results = {name: by_name[name]() for name in setup.jobs}
+        result = described(jobs.trainer, setup) | {"jobs": {}}
+        for name in setup.jobs:
+            so_far(result)
+            result["jobs"][name] = by_name[name]()
+        so_far(result)
         peak = _peak_bytes(team)
         if setup.trace:
             with jax.profiler.trace(setup.trace):
                 jobs.advance(1)
-    limits = ceilings(team, jobs.trainer.stepper.dtype.name)
-    return described(jobs.trainer, setup) | {"peak_bytes": peak, "ceilings": limits, "jobs": results}
+    return result | {"peak_bytes": peak, "ceilings": ceilings(team, jobs.trainer.stepper.dtype.name)}

@@ -8,13 +8,16 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxseg.benchmarking.cards import CARDS
 from jaxseg.commands import cli
 from jaxseg.data.files import atomic
 from jaxseg.devices import plugins
 from jaxseg.errors import require
+
+if TYPE_CHECKING:
+    from jaxseg.benchmarking.jobs import Setup
 
 JOBS = ("step", "pass", "sampling", "epoch")
 
@@ -45,7 +48,7 @@ def in_own_process(function: Callable[..., Any], *arguments: Any, compiler: bool
         return process.submit(function, *arguments).result()
 
 
-def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
+def setups(args: argparse.Namespace) -> list["Setup"]:
     choices = list(itertools.product(args.precision, args.form, args.devices))
     require(not args.target or {"step", "pass"} & set(args.jobs), "--target compiles only the jobs step and pass")
     require(not (args.target and args.trace), "--trace needs a real device, and --target runs nothing")
@@ -54,19 +57,22 @@ def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
         "--hlo needs --target, the job step, and one precision, form and device count",
     )
 
+    from jaxseg.benchmarking.jobs import Setup
+
+    volume, subjects = ((160, 192, 160), 171) if args.target else ((192, 192, 160), 4)
+    alike = tuple(args.jobs), tuple(args.volume or volume), args.subjects or subjects, args.repeats, args.trace
+    each = []
+    for precision, form, devices in choices:
+        chosen = [f"{key}={value}" for key, value in (("precision", precision), ("form", form)) if value]
+        each.append(Setup(args.config, (*args.set, *chosen), devices, *alike))
+    return each
+
+
+def sweep(args: argparse.Namespace) -> list[dict[str, Any]]:
     from jaxseg.benchmarking import compiled, jobs
 
     measure = partial(compiled.measure, target=args.target, hlo_path=args.hlo) if args.target else jobs.measure
-    volume, subjects = ((160, 192, 160), 171) if args.target else ((192, 192, 160), 4)
-    sizes = tuple(args.volume or volume), args.subjects or subjects
-    results = []
-    for precision, form, devices in choices:
-        chosen = [f"{key}={value}" for key, value in (("precision", precision), ("form", form)) if value]
-        setup = jobs.Setup(
-            args.config, (*args.set, *chosen), devices, tuple(args.jobs), *sizes, args.repeats, args.trace
-        )
-        results.append(in_own_process(measure, setup, compiler=bool(args.target)))
-    return results
+    return [in_own_process(measure, setup, compiler=bool(args.target)) for setup in setups(args)]
 
 
 def _timed_lines(result: dict[str, Any]) -> list[str]:

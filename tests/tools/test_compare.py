@@ -70,7 +70,7 @@ def test_the_peer_has_jaxsegs_precision_unless_told(peer, ours, flags, theirs):
 
 
 def test_the_u_net_meets_dynunet_on_the_step_alone(peer):
-    assert time_torch(network="UNet")["MONAI DynUNet, PyTorch 2.0, float32"] == {"step": 3.0}
+    assert time_torch(network="UNet")["DynUNet, PyTorch 2.0, float32"] == {"step": 3.0}
     assert "tools.torch_peer.dynunet --widths 4 8 --patch 16 24 32" in peer.commands[0]
 
 

@@ -1,56 +1,88 @@
-"""The GPU check's verdict, with stand-ins for what it runs."""
+"""The GPU check, with a stand-in for each program that it runs; and its read-back, for real."""
 
+import json
 import os
+import signal
 import sys
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from jaxseg.benchmarking.jobs import Setup
 from jaxseg.errors import UserError
-from tools import gpu_check
+from jaxseg.training import pool
+from tools import gpu_check, gpu_parts
+
+STAND_IN = """#!/bin/sh
+case "$*" in *default_backend*) echo "${PLATFORM:-gpu}"; exit;; *find_spec*) exit ${NO_TORCH:-0};; esac
+ours='"device": "card", "devices": 1, "precision": "bfloat16", "form": "folded", "network": "VNet", "dense": false,
+"volume": [8], "patch": [8], "batch": 1, "subjects": 1, "epoch_steps": 1'
+case "$*" in
+  *torch_peer*) echo '{"device": "'${PEER:-card}'", "torch": "2.0", "step": {"seconds": 2.0}}';;
+  *times*) echo {$ours, '"jobs": {}}'
+    case "$XLA_FLAGS" in *command_buffer*) ;; *) [ "$GRAPHS_CRASH" ] && exit 1;; esac
+    echo 'a warning'; echo {$ours, '"jobs": {"step": {"seconds": 1.0}}}';;
+esac
+case "$*" in *"${HANG:-nothing}"*) sleep 60;; *"${FAIL:-nothing}"*) exit 1;; esac
+"""
 
 
 @pytest.fixture
-def stages(monkeypatch):
-    stages = SimpleNamespace(platform="gpu", tests=0, dice=0.9, peer={"PyTorch": {"step": 2.0}}, broken_form=None)
+def check(tmp_path, monkeypatch, capsys):
+    (program := tmp_path / "python").write_text(STAND_IN)
+    program.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(program))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
 
-    def sweep(args):
-        if args.form == [stages.broken_form]:
-            raise MemoryError
-        step = {"seconds": 0.5 if "nhwc" in os.environ["XLA_FLAGS"] else 1.0, "compile_seconds": 1.0}
-        return [{"precision": "bfloat16", "devices": 1, "device": "card", "jobs": {"step": step}}]
+    def check(options, **variables):
+        with mock.patch.dict(os.environ, variables):
+            status = gpu_check.main([*options.split(), "--json", str(tmp_path / "found.json")])
+        return status, capsys.readouterr().out, json.loads((tmp_path / "found.json").read_text())
 
-    monkeypatch.setattr(sys, "argv", ["gpu_check"])
-    monkeypatch.setattr(gpu_check, "platform", lambda: stages.platform)
-    monkeypatch.setattr(gpu_check, "phantom_dice", lambda *_: stages.dice)
-    monkeypatch.setattr(gpu_check.subprocess, "call", lambda *_, **__: stages.tests)
-    monkeypatch.setattr(gpu_check.compare, "time_torch", lambda *_: stages.peer)
-    monkeypatch.setattr(gpu_check.benchmark, "in_own_process", lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr(gpu_check.benchmark, "sweep", sweep)
-    monkeypatch.setattr(gpu_check.benchmark, "publish", lambda *_: None)
-    return stages
+    return check
 
 
-def test_a_form_that_fails_costs_only_its_own_row(stages, capsys):
-    stages.broken_form = "direct"
-    assert gpu_check.main() == 0
-    assert [line for line in capsys.readouterr().out.splitlines() if "×)" in line] == [
-        "| jaxseg, bfloat16, folded, 1 × card | 1 (1.00×) |",
-        "| jaxseg, bfloat16, plain, 1 × card | 1 (1.00×) |",
-        "| jaxseg, bfloat16, folded --xla_gpu_force_conv_nhwc, 1 × card | 0.5 (0.50×) |",
-        "| PyTorch | 2 (2.00×) |",
-    ]
+def test_the_comparisons_come_first_and_a_failure_costs_only_its_own_part(check):
+    status, shown, found = check("", FAIL="read-back")
+    assert list(found)[:4] == ["vnet", "vnet, PyTorch", "unet", "unet, PyTorch"]
+    assert status == 1 and "Failed: read-back." in shown and found["float32, PyTorch"]["status"] == "passed"
+    assert shown.count("| PyTorch 2.0 | 2 (2.00×) |") == 3
 
 
-@pytest.mark.parametrize("fault", [{"tests": 1}, {"dice": 0.7}, {"peer": None}])
-def test_any_failed_check_fails_the_whole(stages, fault):
-    vars(stages).update(fault)
-    assert gpu_check.main() == 1
+def test_a_part_that_hangs_is_ended_and_keeps_what_it_had_found(check, monkeypatch):
+    monkeypatch.setitem(gpu_check.PARTS, "vnet", gpu_check.PARTS["vnet"]._replace(seconds=0.7))
+    status, shown, found = check("--parts vnet", HANG="gpu_parts")
+    assert (status, found["vnet"]["status"]) == (1, "failed") and "| PyTorch 2.0 | 2 (2.00×) |" in shown
 
 
-def test_without_a_gpu_it_only_rehearses(stages):
-    stages.platform = "cpu"
+def test_what_there_is_no_time_for_is_left_for_another_command(check):
+    status, shown, found = check("--minutes 0.6 --parts vnet direct exact")
+    assert status == 0 and found["direct"]["status"] == "passed" and shown.endswith("--parts vnet exact\n")
+
+
+def test_if_jaxsegs_options_crash_the_card_the_rest_does_without(check):
+    status, _, found = check("--parts vnet unet", GRAPHS_CRASH="yes")
+    assert status == 1 and found["vnet"]["jobs"] == found["unet"]["jobs"] == {"step": {"seconds": 1.0}}
+
+
+def test_a_peer_on_the_cpu_gives_no_ratio(check):
+    status, shown, _ = check("--parts vnet", PEER="cpu")
+    assert status == 1 and "2.00×" not in shown
+
+
+def test_what_is_missing_is_named_at_once(check):
     with pytest.raises(UserError, match="--rehearse"):
-        gpu_check.main()
-    sys.argv.append("--rehearse")
-    assert gpu_check.main() == 0
+        check("", PLATFORM="cpu")
+    with pytest.raises(UserError, match="--torch-python"):
+        check("", NO_TORCH="1")
+    assert check("--rehearse", PLATFORM="cpu", PEER="cpu")[0] == 0
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_the_read_back_notices_a_scan_that_is_read_in_anothers_place(monkeypatch):
+    monkeypatch.setattr(gpu_parts.runtime, "start", lambda _: None)
+    settings = ("sampler.patch=4", "sampler.batch=8", "network.widths=4,")
+    setup = Setup("", settings, 1, (), (32, 32, 32), 3, 1)
+    assert gpu_parts.read_back(setup)
+    monkeypatch.setattr(pool, "residents", lambda *_: [0, 1, 0])
+    assert not gpu_parts.read_back(setup)

@@ -27,7 +27,12 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="what to time")
     add("--network", choices=NETWORKS, default="vnet", help="the architecture")
-    add("--precision", choices=PRECISIONS, default="bfloat16", help="of the convolutions; float32 allows TF32")
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        default="bfloat16",
+        help="of the convolutions; float32 is without TF32, as in jaxseg",
+    )
     add("--batch", type=positive, default=10, help="patches in a step")
     add("--patch", type=positive, nargs=3, default=[64, 64, 64], help="sides of a patch")
     add("--volume", type=positive, nargs=3, default=[192, 192, 160], help="sides of a scan")
@@ -63,8 +68,10 @@ def main() -> None:
     # One network serves every job, so the epoch reuses what the step and the pass compiled.
     network = build_network(options.network, runtime.device)
     trainer, predictor = Trainer(network, runtime), Predictor(network, runtime)
-    timings = {job: JOBS[job](options, trainer, predictor) for job in options.jobs}
-    print(json.dumps(runtime.describe() | timings))
+    result = runtime.describe()
+    for job in options.jobs:
+        result[job] = JOBS[job](options, trainer, predictor)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

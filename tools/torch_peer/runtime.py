@@ -50,6 +50,5 @@ class Runtime:
 
 def enable_fast_kernels() -> None:
     torch.backends.cudnn.benchmark = True
-    # cuDNN's convolutions allow TF32 by default; matrix products must be asked.
-    if torch.cuda.is_available():
-        torch.set_float32_matmul_precision("high")
+    # jaxseg's float32 is exact, so it would be other work in TF32. Convolutions in bfloat16 are not affected.
+    torch.backends.cudnn.allow_tf32 = False
