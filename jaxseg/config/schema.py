@@ -38,7 +38,7 @@ class Config:
     precision: Literal["bfloat16", "float32", "auto"] = "auto"
     form: Literal["auto", "plain", "direct", "folded", "sliced"] = "auto"
     pool_gb: float | None = None
-    """Memory for resident scans over all devices; by default 40% of what they have."""
+    """Memory for resident scans over all devices; by default 40% of what they have, and up to 70% of a card."""
     checkpoint_seconds: float = 120.0
     published: tuple[float, float, float] | None = None
     """The publication's mean Dice for WT, TC and ET, shown beside results."""

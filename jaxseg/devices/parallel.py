@@ -71,7 +71,11 @@ class Team:
     def pmap(
         self, function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, donate: Sequence[int] = ()
     ) -> Any:
-        """Compile `function` for every device. An axis of None marks a value that all devices hold alike."""
+        """Compile `function` for every device. An axis of None marks a value that all devices hold alike.
+
+        Keep an argument that may be None in a tuple with another: `pmap` mixes up the axes if it then counts as many
+        arrays as arguments.
+        """
         mapped = jax.pmap(
             function, _AXIS, in_axes=in_axes, out_axes=out_axes, donate_argnums=tuple(donate), devices=self.devices
         )
@@ -93,12 +97,15 @@ class Team:
         )
 
     def replicate(self, tree: T) -> T:
-        """Place host arrays as a mapped function places its outputs, so that one compiled program takes both."""
-        return self._identity(tree, np.zeros(len(self.local)))
+        """Copies, placed as a mapped function places its outputs, so that one compiled program takes both."""
+        return jax.device_put(tree, self._placing(), may_alias=False)
 
-    @cached_property
-    def _identity(self) -> Any:
-        return self.pmap(lambda tree, _: tree, (None, 0), None)
+    def spread(self, tree: T) -> T:
+        """Start to upload a row of each array to each of this host's devices. Any thread may do so."""
+        return jax.device_put(tree, self._placing(_AXIS))
+
+    def _placing(self, *axes: str) -> NamedSharding:
+        return NamedSharding(Mesh(np.array(self.local.devices), (_AXIS,)), PartitionSpec(*axes))
 
 
 def alone(function: Callable[[], T]) -> T:

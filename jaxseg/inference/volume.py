@@ -13,16 +13,19 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxseg.data.task import Shape
+from jaxseg.devices import runtime
 from jaxseg.devices.parallel import Team
 from jaxseg.models import Mode, Network
 from jaxseg.ops import choose_dtype, choose_form
 
 _BLEND = 8
 """Voxels over which one tile fades into the next, beyond the margins that both discard."""
-
-
 _DEVIATION = 1 / 8
 """Of a sliding window's Gaussian, over its side."""
+_CARD_BYTES = 2**34
+"""A card takes a network's `max_voxels` at once for each time that it has this much memory."""
+_CPU_VOXELS = 2**19
+_LARGEST_BATCH = 16
 
 
 class Tiles(NamedTuple):
@@ -46,6 +49,10 @@ class Sliding:
             self._along(side, need, min(side, patch))
             for side, need, patch in zip(window, scan, self.patch, strict=True)
         ]
+
+    def for_each(self, window: Sequence[int], scans: Sequence[Sequence[int]]) -> list[Tiles]:
+        """`tiles`, stacked for a scan on each device."""
+        return jax.tree.map(lambda *rows: np.stack(rows), *(self.tiles(window, scan) for scan in scans))
 
     def _along(self, side: int, need: int, length: int) -> Tiles:
         skipped = (side - max(need, length)) // 2
@@ -100,6 +107,25 @@ def _whole(shape: tuple[int, ...], network: Network, sliding: Sliding | None) ->
     ]
 
 
+def voxels_at_once(network: Network, team: Team) -> int:
+    """How many to gather into a batch. A card needs many to be kept busy, and a CPU no more than its caches hold."""
+    if team.platform == "cpu":
+        return _CPU_VOXELS
+    return network.max_voxels * max(runtime.memory_bytes(team.local.devices) // _CARD_BYTES, 1)
+
+
+def batch_of(each: int, voxels: int) -> int:
+    """A power of two, since those most often divide the count of a scan's windows."""
+    return 2 ** int(math.log2(np.clip(voxels // each, 1, _LARGEST_BATCH)))
+
+
+def one_pass(
+    network: Network, outputs: int, mode: Mode, variables: Any, images: Float[Array, "batch x y z channel"]
+) -> Float[Array, "output batch x y z"]:
+    scores: Any = network.apply(variables, images, outputs, mode)
+    return jnp.moveaxis(scores, -1, 0)
+
+
 def logits(
     network: Network,
     outputs: int,
@@ -108,29 +134,32 @@ def logits(
     image: Float[Array, "x y z channel"],
     sliding: Sliding | None = None,
     tiles: Sequence[Tiles] | None = None,
+    voxels: int = 0,
 ) -> Float[Array, "output x y z"]:
-    """Of the whole image, or only where there are `tiles`."""
-
-    def one_pass(image: Array) -> Array:
-        scores: Any = network.apply(variables, image[None], outputs, mode)
-        return jnp.moveaxis(scores, -1, 0)[:, 0]
-
+    """Of the whole image, or only where there are `tiles`, which go through the network in batches of `voxels`."""
     shape = image.shape[:3]
     starts, weights, used = zip(*(tiles or _whole(shape, network, sliding)), strict=True)
-    lengths = tuple(table.shape[1] for table in weights)
+    lengths, count = tuple(table.shape[1] for table in weights), math.prod(used)
     if lengths == shape:
-        return one_pass(image)
+        return one_pass(network, outputs, mode, variables, image[None])[:, 0]
+    batch = batch_of(math.prod(lengths), min(voxels, math.prod(table.size for table in weights)))
 
-    def add_tile(number: Array, total: Array) -> Array:
-        index = jnp.unravel_index(number, used)
-        start, (x, y, z) = (
+    def add_batch(turn: Array, total: Array) -> Array:
+        numbers = turn * batch + jnp.arange(batch)
+        index = jnp.unravel_index(numbers, used)
+        corner, (x, y, z) = (
             [jnp.asarray(tables[axis])[index[axis]] for axis in range(3)] for tables in (starts, weights)
         )
-        tile = one_pass(lax.dynamic_slice(image, (*start, 0), (*lengths, image.shape[3])))
-        tile = tile * x[:, None, None] * y[:, None] * z + lax.dynamic_slice(total, (0, *start), tile.shape)
-        return lax.dynamic_update_slice(total, tile, (0, *start))
+        corners = list(zip(*map(jnp.unstack, corner), strict=True))
+        images = jnp.stack([lax.dynamic_slice(image, (*at, 0), (*lengths, image.shape[3])) for at in corners])
+        scores = one_pass(network, outputs, mode, variables, images)
+        x *= numbers[:, None] < count  # The last batch is filled with repeats.
+        scores = scores * x[:, :, None, None] * y[:, None, :, None] * z[:, None, None]
+        for at, tile in zip(corners, jnp.unstack(scores, axis=1), strict=True):
+            total = lax.dynamic_update_slice(total, tile + lax.dynamic_slice(total, (0, *at), tile.shape), (0, *at))
+        return total
 
-    return lax.fori_loop(0, math.prod(used), add_tile, jnp.zeros((outputs, *shape)))
+    return lax.fori_loop(0, -(-count // batch), add_batch, jnp.zeros((outputs, *shape)))
 
 
 @functools.cache
@@ -143,15 +172,14 @@ def mapped(
     """
     mode = Mode(choose_form(form, team.platform), choose_dtype(precision, team.platform))
 
-    def one_scan(variables: Any, image: Array, tiles: Sequence[Tiles] | None) -> Array:
-        return logits(network, outputs, mode, variables, image, sliding, tiles)
+    def one_scan(variables: Any, scan: tuple[Array, Sequence[Tiles] | None]) -> Array:
+        image, tiles = scan
+        return logits(network, outputs, mode, variables, image, sliding, tiles, voxels_at_once(network, team))
 
-    compiled = team.pmap(one_scan, (None, 0, 0))
+    compiled = team.pmap(one_scan, (None, 0))
 
     def run(variables: Any, images: Any, scans: Sequence[Sequence[int]] | None = None) -> Array:
-        if not (sliding and scans):
-            return compiled(variables, images, None)
-        tiles = (sliding.tiles(images.shape[1:4], scan) for scan in scans)
-        return compiled(variables, images, jax.tree.map(lambda *rows: np.stack(rows), *tiles))
+        tiles = sliding.for_each(images.shape[1:4], scans) if sliding and scans else None
+        return compiled(variables, (images, tiles))
 
     return run

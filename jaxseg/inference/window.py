@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,8 @@ _GRAIN = 32
 _SMALL = ((32, 32, 32), (64, 64, 64), (96, 96, 96))
 _LARGE = ((128, 128, 128), (160, 192, 160), (192, 224, 192))
 """These double without end. The last two hold an adult's brain and the MNI template at 1 mm."""
+_ALIGNMENT = 64
+"""A CPU device uses an array in place if it starts at a multiple of this, and otherwise copies it."""
 
 
 def fit(shapes: Iterable[Sequence[int]], multiple: int, least: Shape = (1, 1, 1)) -> Shape:
@@ -42,9 +45,12 @@ def box(shape: Sequence[int], window: Shape) -> tuple[slice, ...]:
     return tuple(slice((side - n) // 2, (side - n) // 2 + n) for n, side in zip(shape[:3], window, strict=True))
 
 
-def stack(arrays: Sequence[np.ndarray | None], window: Shape, like: np.ndarray) -> np.ndarray:
+def stack(arrays: Sequence[np.ndarray | None], window: Shape, like: Any) -> np.ndarray:
     """One window for each of `arrays`, empty for None, with the type and channels of `like`."""
-    windows = np.zeros((len(arrays), *window, *like.shape[3:]), like.dtype)
+    shape = (len(arrays), *window, *like.shape[3:])
+    size = math.prod(shape) * like.dtype.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    windows = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(like.dtype).reshape(shape)
     for target, array in zip(windows, arrays, strict=True):
         if array is not None:
             target[box(array.shape, window)] = array

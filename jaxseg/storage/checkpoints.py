@@ -4,9 +4,9 @@ import logging
 import os
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,8 @@ def _name(key: Any) -> str:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
+        self._writer = ThreadPoolExecutor(1)
+        self._written: Future[None] | None = None
 
     @cached_property
     def _orbax(self) -> Any:
@@ -37,38 +39,35 @@ class Checkpoints:
     def _alone(self) -> Any:
         return self._orbax.options.MultiprocessingOptions(primary_host=0, active_processes={0})
 
-    @cached_property
-    def _manager(self) -> Any:
-        options = self._orbax.CheckpointManagerOptions(
-            max_to_keep=2, create=False, cleanup_tmp_directories=True, multiprocessing_options=self._alone
-        )
-        return self._orbax.CheckpointManager(self._folder, options=options)
-
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdigit())
 
     def save(self, step: int, tree: Any) -> None:
-        """Start writing `tree`. Older checkpoints go only once it is whole."""
+        """Start writing `tree`, once the one before is written. Older checkpoints go only when it is whole."""
+        self.close()
         leaves = {_name(key): leaf for key, leaf in jax.tree.leaves_with_path(tree)}
-        with self._writing():
-            self._folder.mkdir(exist_ok=True)
-            # A write that fails inside Orbax prints pages of tracebacks, so find out first whether there is room.
-            with tempfile.TemporaryFile(dir=self._folder) as trial:
-                trial.write(bytes(2**20 + sum(leaf.nbytes for leaf in leaves.values())))
-            self._manager.save(step, args=self._orbax.args.PyTreeSave(leaves))
+        self._written = self._writer.submit(self._write, step, leaves)
 
     def close(self) -> None:
         """Wait for the last one to be written."""
-        if "_manager" in vars(self):
-            with self._writing():
-                vars(self).pop("_manager").close()
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+        written, self._written = self._written, None
         try:
-            yield
+            if written:
+                written.result()
         except (OSError, ValueError) as error:
             raise UserError(f"{self._folder}: cannot write a checkpoint; is the disk full? ({_gist(error)})") from error
+
+    def _write(self, step: int, leaves: dict[str, Any]) -> None:
+        self._folder.mkdir(exist_ok=True)
+        options = self._orbax.CheckpointManagerOptions(
+            max_to_keep=2,
+            create=False,
+            cleanup_tmp_directories=True,
+            enable_async_checkpointing=False,
+            multiprocessing_options=self._alone,
+        )
+        with _failing_quietly(), self._orbax.CheckpointManager(self._folder, options=options) as manager:
+            manager.save(step, args=self._orbax.args.PyTreeSave(leaves))
 
     def restore(self, like: Any) -> Any:
         """The latest checkpoint that can be read, in the structure of `like`; or None. Damaged ones are set aside."""
@@ -94,7 +93,9 @@ class Checkpoints:
 
 @contextmanager
 def _failing_quietly() -> Iterator[None]:
-    """When one of Orbax's reads fails, each that is still under way prints a traceback as it ends."""
+    """When one of Orbax's reads or writes fails, it logs a traceback, as does each that is still under way."""
+    log = logging.getLogger("absl")
+    disabled, log.disabled = log.disabled, True
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
         yield
@@ -102,7 +103,7 @@ def _failing_quietly() -> Iterator[None]:
         time.sleep(_STRAGGLER_SECONDS)
         raise
     finally:
-        sys.unraisablehook = hook
+        sys.unraisablehook, log.disabled = hook, disabled
 
 
 def _gist(error: Exception) -> str:

@@ -41,7 +41,9 @@ class Loop:
         self._sampler, self._checkpoints = trainer.config.sampler, Checkpoints(folder.checkpoints)
         self._total = self._validation_batches = -1  # Not yet known.
         self._saved = 0.0
-        self._steps_per_second = 0.0
+        self._steps_per_second = self._busy_seconds = 0.0
+        self._logged = 0.0, 0.0
+        """The run's seconds at its last line of log, and how many of them the devices had worked."""
 
     def seconds(self) -> float:
         return time.monotonic() - self._zero
@@ -67,8 +69,8 @@ class Loop:
 
     def _resume(self) -> float | None:
         """The run's seconds at the checkpoint that it goes on from, if there is one."""
-        like = self._snapshot()
-        if snapshot := parallel.on_leader(lambda: self._checkpoints.restore(like)):
+        checkpoints = self._checkpoints
+        if snapshot := parallel.on_leader(lambda: checkpoints.steps() and checkpoints.restore(self._snapshot())):
             self._trainer.restore(snapshot)
             self._total, self._validation_batches = snapshot["plan"].tolist()
             self._pace.guess = self._total
@@ -90,18 +92,17 @@ class Loop:
         self._pace.closing_seconds = _CLOSING_SECONDS
         if trainer.val:
             segmenter = Segmenter([trainer.model()], team, form=trainer.config.form)
-            seconds = _second_time(lambda: list(segmenter.segment(trainer.val[: len(team)])))
+            list(segmenter.segment(first := trainer.val[: len(team)]))
+            seconds = _seconds(lambda: list(segmenter.segment(first)))
             self._pace.closing_seconds += 1.2 * stages * seconds * -(-len(trainer.val) // len(team))
         if self._sampler.adaptive:
-            images = np.zeros((len(team), *trainer.pool.shape, len(trainer.task.channels)), np.float16)
-            variables = team.replicate(trainer.variables())
-            seconds = _second_time(lambda: jax.block_until_ready(trainer.forward(variables, images)))
-            self._pace.turn_seconds = seconds * -(-trainer.pool.slots // len(trainer.team))
+            self._pace.turn_seconds = trainer.rehearse_error_maps() * _seconds(trainer.rehearse_error_maps)
 
     def _train(self, show: progress.Show, received: Callable[[], int]) -> None:
         trainer, pace, budget = self._trainer, self._pace, self._pace.seconds
         first, owed = trainer.step, _LEAST_TRAINING * (budget or 0) * (1 - trainer.step / self._total)
         self._begin_epoch(received)
+        self._waiting()
         while True:
             # This process's first step and first turn of an epoch compile.
             if budget and owed > 0 and trainer.step <= first + trainer.epoch_steps:
@@ -121,6 +122,7 @@ class Loop:
             trainer.advance(count, self._total)
             seconds = time.monotonic() - start
             pace.record(count, seconds)
+            self._busy_seconds += seconds
             owed -= seconds if pace.step_seconds else 0
             self._steps_per_second = 1 / (pace.step_seconds or seconds / count)
             tally = trainer.tally()
@@ -188,6 +190,7 @@ class Loop:
             gradient_norm=float(tally.gradient_norm / tally.steps),
             dice=present_dice(np.asarray(tally.confusion), trainer.task),
             patches_per_second=self._sampler.batch * self._steps_per_second,
+            waiting=self._waiting(),
             centres=tally.centres.astype(int).tolist(),
             voxels=(voxels / np.maximum(voxels.sum(), 1)).tolist(),
             schedule=self._sampler.schedule(trainer.step / self._total),
@@ -195,9 +198,17 @@ class Loop:
         if self._validation_batches < 0:
             self._validation_batches = self._plan_validation()
         if self._validation_batches:
+            start = time.monotonic()
             tally = trainer.validate(self._validation_batches)
+            self._busy_seconds += time.monotonic() - start
             dice = present_dice(np.asarray(tally.confusion), trainer.task)
             self.log("validation", loss=float(tally.loss / tally.steps), dice=dice)
+
+    def _waiting(self) -> float:
+        """The share of the time since the last call in which the devices had nothing to do."""
+        before, self._logged = self._logged, (self.seconds(), self._busy_seconds + self._trainer.pool.busy_seconds)
+        passed, busy = np.subtract(self._logged, before).tolist()
+        return 1 - busy / passed if passed > busy else 0.0
 
     def _plan_validation(self) -> int:
         """Batches to validate on after each epoch. A run of one epoch has its final validation and needs no other."""
@@ -216,8 +227,7 @@ class Loop:
         parallel.on_leader(lambda: self._folder.log(head | values))
 
 
-def _second_time(work: Callable[[], Any]) -> float:
-    work()
+def _seconds(work: Callable[[], Any]) -> float:
     start = time.monotonic()
     work()
     return time.monotonic() - start

@@ -1,29 +1,42 @@
 """The scans held on the devices: all of them if they fit, else a window that moves on with each epoch."""
 
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from jaxseg.config import Config
-from jaxseg.data.task import Shape, Subject
+from jaxseg.data.files import cores
+from jaxseg.data.task import Shape, Subject, Task
 from jaxseg.devices import runtime
 from jaxseg.devices.parallel import Team
-from jaxseg.inference import window
+from jaxseg.inference import volume, window
 from jaxseg.models.heads import Head
+from jaxseg.planning import sizing
 from jaxseg.sampling import Sampler, Volume
 from jaxseg.sampling.resident import Resident, Scans
 from jaxseg.training import pictures
+from jaxseg.training.error_maps import Row
 
 _SHARE, _VALIDATION_SHARE = 0.4, 0.2
 """The pool's default share of the devices' memory, and the held-out cases' share of the pool."""
+_MOST_SHARE, _FREE_SHARE = 0.7, 0.1
+"""On a card the pool grows up to the first, as long as the second stays free beside the network's needs."""
+_AHEAD_SHARE = 0.05
+"""Of a card's memory, for the subjects that the next epoch brings in. Any others wait on the host."""
 TURNOVER = 32
 """The most subjects replaced after an epoch, which bounds the host memory that holds them ready."""
+
+Predict = Callable[[Array, Sequence[Row]], Iterable[tuple[np.ndarray, Array]]]
+"""As `error_maps.Passes`, given its weights."""
 
 
 def residents(subjects: int, slots: int, seed: int, epoch: int) -> list[int]:
@@ -48,24 +61,43 @@ def shape_for(config: Config, subjects: Sequence[Subject]) -> Shape:
     return config.sampler.window(window.fit(shapes, config.network.multiple))
 
 
-def slots_for(config: Config, train: Sequence[Subject], val: Sequence[Subject], team: Team) -> tuple[int, int]:
-    """How many training and validation subjects to hold on the devices at once."""
-    budget = 1e9 * config.pool_gb if config.pool_gb else _SHARE * runtime.memory_bytes(team.local.devices) * len(team)
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    def fit(subjects: Sequence[Subject], sampler: Sampler, share: float) -> int:
-        slot = _one_slot(
-            sampler, shape_for(config, subjects), subjects[0].image.shape[-1], len(subjects[0].class_counts)
-        )
-        row = len(team) * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(slot))
-        return min(max(int(share * budget // row), 1) * len(team), len(subjects))
+
+def _spare_share(config: Config, task: Task, team: Team, window: Shape) -> float:
+    """What a card can give to training scans beyond the default. A CPU's memory is also its other programs'."""
+    if team.platform == "cpu" or config.pool_gb:
+        return 0
+    fixed, each_voxel = sizing.step_bytes(config, sizing.anatomy(config.network, task))
+    step = -(-config.sampler.batch // len(team)) * math.prod(config.sampler.extent(window))
+    # A pass keeps nothing for gradients, and so takes at most a quarter as much for each voxel.
+    needed = fixed + each_voxel * max(step, volume.voxels_at_once(config.network, team) / 4)
+    left = 1 - _AHEAD_SHARE - _FREE_SHARE - needed / runtime.memory_bytes(team.local.devices)
+    return max(min(left, _MOST_SHARE) - _SHARE, 0)
+
+
+def slots_for(
+    config: Config, task: Task, train: Sequence[Subject], val: Sequence[Subject], team: Team
+) -> tuple[int, int]:
+    """How many training and validation subjects to hold on the devices at once."""
+    memory, shape = runtime.memory_bytes(team.local.devices) * len(team), shape_for(config, train)
+    budget = 1e9 * config.pool_gb if config.pool_gb else _SHARE * memory
+
+    def fit(count: int, sampler: Sampler, shape: Shape, size: float) -> int:
+        row = len(team) * _bytes(_one_slot(sampler, shape, len(task.channels), len(task.coding.classes)))
+        return min(max(int(size // row), 1) * len(team), count)
 
     # A fixed share, so that the validation cases cannot change which training cases are resident.
-    held_out = fit(val, config.sampler.for_validation(), _VALIDATION_SHARE) if val else 0
-    return fit(train, config.sampler, 1 - _VALIDATION_SHARE), held_out
+    held_out = len(val) and fit(
+        len(val), config.sampler.for_validation(), shape_for(config, val), _VALIDATION_SHARE * budget
+    )
+    size = (1 - _VALIDATION_SHARE) * budget + _spare_share(config, task, team, shape) * memory
+    return fit(len(train), config.sampler, shape, size), held_out
 
 
 def _put(rows: Any, row: Array, values: Any) -> Any:
-    return jax.tree.map(lambda array, value: array.at[row].set(value), rows, values)
+    return jax.tree.map(lambda array, value: lax.dynamic_update_index_in_dim(array, value, row, 0), rows, values)
 
 
 class Pool:
@@ -81,73 +113,113 @@ class Pool:
         seed: int,
     ) -> None:
         self.subjects, self.slots, self.shape = subjects, slots, shape
+        self.busy_seconds = 0.0
+        """How long the devices have worked for the pool."""
         self._sampler, self._team, self._head, self._seed = sampler, team, head, seed
-        self._held: list[tuple[int | None, ...] | None] = [None] * -(-slots // len(team))
-        self._ready: dict[tuple[int | None, ...], Future[Scans]] = {}
-        self._reader = ThreadPoolExecutor(1)
+        self._held: list[Row | None] = [None] * -(-slots // len(team))
+        self._coming: dict[Row, Future[Scans]] = {}
+        self._readers = ThreadPoolExecutor(cores())
 
         local, one = team.local, _one_slot(sampler, shape, subjects[0].image.shape[-1], head.classes)
+        self._scans = one.scans
         blank = local.pmap(lambda _: jax.tree.map(lambda x: jnp.zeros((len(self._held), *x.shape), x.dtype), one))
         self.resident: Resident = blank(np.zeros(len(local)))
-        self._put = local.pmap(_put, (0, None, 0), donate=[0])
-        self._image = local.pmap(lambda images, row: images[row], (0, None))
-        self._survey = local.pmap(self._survey_row, (0, 0, None, 0, None), donate=[0])
+        self._mapped_admit = local.pmap(self._admit, (0, None, 0), donate=[0])
+        self._mapped_survey = local.pmap(self._survey, (0, 0, 0, 0, None), donate=[0])
 
-    def _rows(self, epoch: int) -> list[tuple[int | None, ...]]:
+    def rows(self, epoch: int) -> list[Row]:
         """The subjects on this host's devices, row by row."""
         order = dict(enumerate(residents(len(self.subjects), self.slots, self._seed, epoch)))
         ranks, devices = self._team.local_ranks, len(self._team)
         return [tuple(order.get(row * devices + rank) for rank in ranks) for row in range(len(self._held))]
 
-    def _read(self, indices: tuple[int | None, ...]) -> Scans:
-        def stack(name: str) -> Any:
+    def _arrivals(self, epoch: int) -> list[tuple[int, Row]]:
+        return [(row, wanted) for row, wanted in enumerate(self.rows(epoch)) if wanted != self._held[row]]
+
+    def _read(self, indices: Row, upload: bool) -> Scans:
+        def stack(name: str, like: Any) -> Any:
             arrays = [None if index is None else getattr(self.subjects[index], name) for index in indices]
-            return window.stack(arrays, self.shape, getattr(self.subjects[0], name))
+            return window.stack(arrays, self.shape, like)
 
-        return Scans(*map(stack, Scans._fields))
+        scans = Scans(*map(stack, Scans._fields, self._scans))
+        return jax.block_until_ready(self._team.spread(scans)) if upload else scans
 
-    def _survey_row(self, survey: Any, scans: Scans, row: Array, logits: Array | None, plane: Array) -> Any:
-        volume = Volume.of(jax.tree.map(lambda array: array[row], scans), self._head, logits)
-        return _put(survey, row, self._sampler.survey(volume)), jnp.where(volume.brain, volume.error, 0)[:, :, plane]
+    def _order(self, arrivals: Sequence[tuple[int, Row]]) -> None:
+        """Have them read in the background, and uploaded as far as there is room."""
+        on_cpu, memory = self._team.platform == "cpu", runtime.memory_bytes(self._team.local.devices)
+        for place, (_, wanted) in enumerate(arrivals, 1):
+            if wanted not in self._coming:
+                upload = on_cpu or place * _bytes(self._scans) <= _AHEAD_SHARE * memory
+                self._coming[wanted] = self._readers.submit(self._read, wanted, upload)
+
+    def read_ahead(self, epoch: int) -> None:
+        self._coming = {}
+        self._order(self._arrivals(epoch))
+
+    def _admit(self, resident: Resident, row: Array, scan: Scans) -> tuple[Resident, Array]:
+        """Also gives a small array to wait for, as the next call takes the resident ones away."""
+        survey = self._sampler.survey(Volume.of(scan, self._head))
+        return _put(resident, row, Resident(scan, survey)), survey.sizes
+
+    def _survey(self, survey: Any, scans: Scans, rows: Array, logits: Array, plane: Array) -> tuple[Any, Array]:
+        def one(survey: Any, answer: tuple[Array, Array]) -> tuple[Any, Array]:
+            row, logits = answer
+            scan = Volume.of(jax.tree.map(lambda array: array[row], scans), self._head, logits)
+            return _put(survey, row, self._sampler.survey(scan)), jnp.where(scan.brain, scan.error, 0)[..., plane]
+
+        return lax.scan(one, survey, (rows, logits))
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.busy_seconds += time.monotonic() - start
 
     def begin_epoch(
-        self, epoch: int, predict: Callable[[Array], Array] | None = None, stopping: Callable[[], bool] = lambda: False
+        self, epoch: int, predict: Predict | None = None, stopping: Callable[[], bool] = lambda: False
     ) -> dict[str, np.ndarray] | None:
-        """Bring in the epoch's subjects and survey them, all anew if given `predict`, which gives logits.
+        """Bring in the epoch's subjects and survey them, all anew if given `predict`.
 
         Returns one slice of the first subject's error map, if any were made. Once `stopping`, it leaves the rest.
         """
-        rows = self._rows(epoch)
-        picture = pictures.lesion_slice(self.subjects[rows[0][0] or 0]) if predict else None
-        box = window.box(self.subjects[rows[0][0] or 0].brain.shape, self.shape)
-        plane = np.int32(box[2].start + (picture.plane if picture else 0))
-        errors: list[Array] = []
-        for row, wanted in enumerate(rows):
+        arrivals, done = self._arrivals(epoch), None
+        ahead = max(min(2 * cores(), TURNOVER) // len(self._team.local), 2)
+        for place, (row, wanted) in enumerate(arrivals):
             if stopping():
                 return None
-            scans, survey = self.resident
-            if wanted != self._held[row]:
-                ready = self._ready.pop(wanted, None)
-                scans = self._put(scans, np.int32(row), ready.result() if ready else self._read(wanted))
-            elif not predict:
-                continue
-            logits = predict(self._image(scans.image, np.int32(row))) if predict else None
-            survey, error = self._survey(survey, scans, np.int32(row), logits, plane)
-            self.resident, self._held[row] = Resident(scans, survey), wanted
-            # Staying one row ahead keeps the devices busy without queueing a volume of logits for every row.
-            jax.block_until_ready(errors[-1:])
-            errors.append(error)
-        jax.block_until_ready(self.resident)
-        return picture.arrays(error=np.asarray(errors[0])[0][box[:2]].astype(np.float16)) if picture else None
+            self._order(arrivals[place : place + ahead])
+            scans = jax.block_until_ready(self._team.spread(self._coming.pop(wanted).result()))
+            # Staying one call ahead keeps the devices busy without filling their memory with what is queued.
+            with self._busy():
+                last, (self.resident, done) = done, self._mapped_admit(self.resident, np.int32(row), scans)
+                jax.block_until_ready(last)
+            self._held[row] = wanted
+        with self._busy():
+            jax.block_until_ready(done)
+        return self._map_errors(self.rows(epoch), predict, stopping) if predict else None
+
+    def _map_errors(
+        self, held: Sequence[Row], predict: Predict, stopping: Callable[[], bool]
+    ) -> dict[str, np.ndarray] | None:
+        first = self.subjects[held[0][0] or 0]
+        picture, box = pictures.lesion_slice(first), window.box(first.brain.shape, self.shape)
+        scans, plane, errors = self.resident.scans, np.int32(box[2].start + picture.plane), None
+        with self._busy():
+            for rows, logits in predict(scans.image, held):
+                last, (survey, errors) = errors, self._mapped_survey(self.resident.survey, scans, rows, logits, plane)
+                self.resident = Resident(scans, survey)
+                if rows[0, 0] == 0:
+                    shown = errors
+                jax.block_until_ready(last)
+                if stopping():
+                    return None
+            jax.block_until_ready(errors)
+        return picture.arrays(error=np.asarray(shown)[0, 0][box[:2]].astype(np.float16))
 
     def close(self) -> None:
         """Free the devices' memory now: JAX's caches keep this object alive."""
-        self._ready = {}
-        self._reader.shutdown(cancel_futures=True)
+        self._coming = {}
+        self._readers.shutdown(cancel_futures=True)
         for array in jax.tree.leaves(self.resident):
             if not array.is_deleted():
                 array.delete()
-
-    def read_ahead(self, epoch: int) -> None:
-        """Start reading, in the background, the subjects that `epoch` brings in."""
-        self._ready = {row: self._reader.submit(self._read, row) for row in self._rows(epoch) if row not in self._held}

@@ -14,10 +14,11 @@ from jaxseg.data.traits import Profile
 from jaxseg.devices.parallel import Team, on_leader
 from jaxseg.inference import volume
 from jaxseg.inference.model import Model, Stage
+from jaxseg.models import Mode
 from jaxseg.ops import choose_dtype, choose_form
 from jaxseg.sampling import Sampler
-from jaxseg.training import pool, transfer
-from jaxseg.training.joined import apart
+from jaxseg.training import error_maps, pool, transfer
+from jaxseg.training.joined import apart, join_variables
 from jaxseg.training.pool import Pool
 from jaxseg.training.step import State, Stepper, Tally
 
@@ -37,7 +38,7 @@ class Trainer:
     ) -> None:
         """`origin` is the model to fine-tune."""
         self.config, self.task, self.val, self.team, self._seed = config, task, val, team, seed
-        self.slots = slots or on_leader(lambda: pool.slots_for(config, train, val, team))
+        self.slots = slots or on_leader(lambda: pool.slots_for(config, task, train, val, team))
         counts = np.sum([subject.class_counts for subject in train], 0)
         shares = tuple((counts / counts.sum()).tolist())
         form, dtype = choose_form(config.form, team.platform), choose_dtype(config.precision, team.platform)
@@ -57,7 +58,7 @@ class Trainer:
         if origin:
             state = state._replace(variables=transfer.weights_for(origin, state.variables, task, head))
         self.state: State = team.replicate(state.joined())
-        self._teacher = self.variables()
+        self._teacher = self._lesson()
 
     def _pool(self, subjects: Sequence[Subject], sampler: Sampler, slots: int, seed: int) -> Pool:
         shape, head = pool.shape_for(self.config, subjects), self.stepper.head
@@ -68,6 +69,30 @@ class Trainer:
         held = self._pool(self.val, self.config.sampler.for_validation(), self.slots[1], 0)
         held.begin_epoch(0)
         return held
+
+    @property
+    def _sees_whole_windows(self) -> bool:
+        """A network that is trained on those is asked about windows of that size."""
+        return self.config.sampler.window((1, 1, 1)) != (1, 1, 1)
+
+    @cached_property
+    def _passes(self) -> error_maps.Passes:
+        network, stepper, boxes = self.config.network, self.stepper, [self.pool.shape]
+        brains = [subject.brain.shape for subject in self.pool.subjects]
+        if not (self._sliding or self._sees_whole_windows):
+            boxes = error_maps.boxes_for(brains, network.multiple, self.slots[0])
+        mode = Mode(stepper.form, stepper.dtype)
+        return error_maps.Passes(network, stepper.head, mode, self.team.local, brains, boxes, self._sliding)
+
+    def _lesson(self) -> Any:
+        """The weights for the next error maps, if any are made: a copy, as a step overwrites the state."""
+        return self.team.replicate(self.state.variables) if self.config.sampler.adaptive else None
+
+    def rehearse_error_maps(self) -> int:
+        """Pass the first batch of scans through the network. Returns how many such batches an epoch has."""
+        held = self.pool.rows(0)
+        jax.block_until_ready(next(self._passes(self._teacher, self.pool.resident.scans.image, held[:1])))
+        return -(-len(held) // self._passes.together)
 
     def _advance(self, state: State, resident: Any, seed: Array, count: Array | None, total: Array) -> State:
         return self.stepper.advance(self.slots[0], state, resident, jax.random.key(seed), count, total)
@@ -90,11 +115,11 @@ class Trainer:
         """Set the pool up for the epoch that `step` is in, which after `restore` may be under way."""
         epoch, within = divmod(self.step, self.epoch_steps)
         if not within:
-            self._teacher = self.variables()
-        adaptive = self.config.sampler.adaptive and epoch > 0
-        predict = partial(self.forward, self.team.local.replicate(self._teacher)) if adaptive else None
+            self._teacher = self._lesson()
+        predict = partial(self._passes, self._teacher) if self.config.sampler.adaptive and epoch else None
         picture = self.pool.begin_epoch(epoch, predict, stopping)
-        self.pool.read_ahead(epoch + 1)
+        if not stopping():
+            self.pool.read_ahead(epoch + 1)
         return picture
 
     def tally(self) -> Tally:
@@ -117,8 +142,7 @@ class Trainer:
         config, task = self.config, self.task
         dropout = config.augmentation and config.augmentation.channel_dropout and len(task.channels) > 1
         variables = jax.tree.map(np.array, apart(jax.device_get(self.state.product)))
-        # A network that saw whole windows is asked about windows of that size.
-        least = None if config.sampler.window((1, 1, 1)) == (1, 1, 1) else self.pool.shape
+        least = self.pool.shape if self._sees_whole_windows else None
         stage = Stage(
             config.network, variables, task.coding, config.precision, config.outputs, self._sliding, None, least
         )
@@ -131,8 +155,9 @@ class Trainer:
 
     def snapshot(self) -> dict[str, Any]:
         """All that an exact resume needs. The weights that made the error maps stand in for the maps."""
-        return {"state": apart(jax.device_get(self.state)), "teacher": self._teacher}
+        return apart(jax.device_get({"state": self.state, "teacher": self._teacher}))
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.state, self._teacher = self.team.replicate(snapshot["state"].joined()), snapshot["teacher"]
+        self.state = self.team.replicate(snapshot["state"].joined())
+        self._teacher = self.team.replicate(join_variables(snapshot["teacher"]))
         self.step = int(snapshot["state"].step)

@@ -1,5 +1,6 @@
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +9,9 @@ from scipy.signal.windows import gaussian
 
 from jaxseg.inference import volume, window
 from jaxseg.inference.cascade import lesion_box
-from jaxseg.models import DeepMedic, HighResNet, Mode, UNet, VNet
+from jaxseg.models import DeepMedic, HighResNet, Mode, Network, UNet, VNet
 from jaxseg.ops import likeliest
+from tests.support import team
 
 
 def both_ways(network, shape, limit, monkeypatch):
@@ -34,7 +36,8 @@ def test_blended_tiles_are_close_to_one_pass(monkeypatch):
     assert np.abs(tiled - whole).mean() < 1e-3 * np.abs(whole).mean()
 
 
-def test_a_sliding_window_is_the_gaussian_mean_of_its_patches():
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_sliding_window_is_the_gaussian_mean_of_its_patches(batch):
     network, mode = UNet((4, 4), (1,)), Mode(dtype=jnp.float32)
     image = np.random.default_rng(0).normal(size=(16, 6, 22, 2)).astype(np.float32)
     variables = jax.jit(lambda: network.init(jax.random.key(0), image[None], 3, mode))()
@@ -45,9 +48,8 @@ def test_a_sliding_window_is_the_gaussian_mean_of_its_patches():
         box = np.s_[x : x + 8, :, z : z + 12]
         total[box] += bell * np.asarray(answer(image[box]))
         weight[box] += bell
-    got = jax.jit(lambda image: volume.logits(network, 3, mode, variables, image, volume.Sliding((8, 8, 12), 0.5)))(
-        image
-    )
+    sliding, voxels = volume.Sliding((8, 8, 12), 0.5), batch * bell.size
+    got = jax.jit(lambda image: volume.logits(network, 3, mode, variables, image, sliding, None, voxels))(image)
     np.testing.assert_allclose(np.moveaxis(got, 0, -1), total / weight, atol=1e-4)
 
 
@@ -104,3 +106,14 @@ def test_lesion_box_drops_small_components_but_never_the_largest():
 
     assert (extent(3000, 0), extent(8, 0), extent(9, 3), extent(0, 0)) == ((2, 5), (2, 11), (0, 8), (2, 19))
     assert not lesion_box(np.zeros((3, 3, 3), bool), 1, 1).any()
+
+
+def test_a_network_of_one_layer_is_mapped():
+    class OneLayer(Network):
+        @nn.compact
+        def __call__(self, image, classes, mode):
+            return nn.Dense(classes)(image)
+
+    variables = {"params": {"Dense_0": {"kernel": np.eye(3, dtype=np.float32), "bias": np.ones(3, np.float32)}}}
+    forward = volume.mapped(OneLayer(), 3, "plain", "float32", team(2))
+    assert (np.asarray(forward(variables, np.ones((2, 4, 4, 4, 3), np.float32))) == 2).all()

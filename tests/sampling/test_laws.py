@@ -46,10 +46,9 @@ def pool_of(sampler, devices, probabilities=None, labels=LABEL, classes=4):
     subjects = [Subject(str(s), number[s], BRAIN[s], labels[s].astype(np.uint8), ()) for s in range(3)]
     pool = Pool(subjects, sampler, team(devices), shape=SHAPE, slots=3, head=Head(classes), seed=0)
 
-    def predict(images):
-        return np.log(probabilities + 1e-30)[
-            (np.maximum(np.asarray(images)[:, 0, 0, 0, 0], 1).astype(int) - 1) // LABEL[0].size
-        ]
+    def predict(_, held):
+        for row, numbers in enumerate(held):
+            yield np.full((devices, 1), row), np.log(probabilities + 1e-30)[[[number or 0] for number in numbers]]
 
     pool.begin_epoch(0, None if probabilities is None else predict)
     return pool

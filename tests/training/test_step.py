@@ -90,7 +90,7 @@ def test_a_gpu_queues_single_steps_that_equal_the_loop(monkeypatch):
     assert queued.mapped_advance._cache_size() == 1
 
 
-def test_a_dispatch_reads_nothing_back_from_the_devices(monkeypatch):
+def test_a_dispatch_and_a_turn_of_the_epoch_read_nothing_back_from_the_devices(monkeypatch):
     """JAX's own transfer guard never fires on a CPU, so the ways of reading an array are watched instead."""
     trainer, reads = support.trainer(support.tiny(), 2, (4, 0), support.subjects(5)), []
     kind = type(trainer.state.step)
@@ -98,6 +98,9 @@ def test_a_dispatch_reads_nothing_back_from_the_devices(monkeypatch):
     monkeypatch.setattr(kind, "_value", property(lambda array: reads.append(array.shape) or value.fget(array)))
     trainer.advance(3, 12)
     assert not reads
+    trainer.begin_epoch()
+    assert len(reads) <= 1  # The slice of an error map that the report shows.
+    reads.clear()
     trainer.tally()
     assert reads
 

@@ -29,7 +29,7 @@ from tests.support import LIGHT, assert_same, jaxseg, train_here, weights
 
 def records(run):
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in line.items() if "second" not in key} for line in lines]
+    return [{key: value for key, value in line.items() if "second" not in key and key != "waiting"} for line in lines]
 
 
 def stop_at(monkeypatch, step, number=signal.SIGINT):
