@@ -47,13 +47,10 @@ def forward_flops(config: Config, shape: Shape) -> int:
     counted = []
 
     class Counting(Plain):
-        def correlate(self, parts: Any, kernel: Any, *rest: Any) -> Any:
-            counted.append(2 * kernel.size * math.prod(parts[0].shape[:-1]))
-            return super().correlate(parts, kernel, *rest)
-
-        def down_conv(self, x: Any, kernel: Any) -> Any:
-            counted.append(2 * kernel.size * math.prod(x.shape[:-1]) // 8)
-            return super().down_conv(x, kernel)
+        def linear(self, x: Any, kernel: Any, stencil: Any) -> Any:
+            y = super().linear(x, kernel, stencil)
+            counted.append(2 * kernel.size * math.prod(y.shape[:-1]))
+            return y
 
     image = jax.ShapeDtypeStruct((1, *shape, len(phantoms.TASK.channels)), jnp.float32)
     jax.eval_shape(

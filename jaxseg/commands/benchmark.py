@@ -29,7 +29,13 @@ def options() -> argparse.ArgumentParser:
     cli.add_settings(parser)
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
     add("--precision", nargs="+", choices=("bfloat16", "float32"), default=[None], help="several are swept")
-    add("--form", nargs="+", choices=("plain", "direct", "folded", "sliced"), default=[None], help="several are swept")
+    add(
+        "--form",
+        nargs="+",
+        choices=("plain", "direct", "folded", "fused", "sliced"),
+        default=[None],
+        help="several are swept",
+    )
     add("--devices", nargs="+", type=count, default=[None], metavar="N", help="device counts; several are swept")
     add("--volume", nargs=3, type=count, metavar="N", help="a scan's sides (192 192 160; --target: 160 192 160)")
     add("--subjects", type=count, metavar="N", help="scans to sample from and to map (4; --target: 171)")

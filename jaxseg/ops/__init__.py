@@ -9,19 +9,19 @@ import jax.numpy as jnp
 
 from jaxseg.ops.classes import likeliest, log_softmax, softmax
 from jaxseg.ops.forms import Direct, Folded, Plain
+from jaxseg.ops.fused import Fused
 from jaxseg.ops.seam import Form
-from jaxseg.ops.sliced import Sliced
 
 __all__ = ["FORMS", "Form", "choose_dtype", "choose_form", "likeliest", "log_softmax", "softmax"]
 
-FORMS: dict[str, Form] = {"plain": Plain(), "direct": Direct(), "folded": Folded(), "sliced": Sliced()}
+FORMS: dict[str, Form] = {"plain": Plain(), "direct": Direct(), "folded": Folded(), "fused": Fused()}
 
 
 def choose_form(name: str, platform: str) -> Form:
     """The form called `name`, or for "auto" the default on `platform`."""
     if name == "auto":
-        name = "sliced" if platform == "cpu" else "folded"
-    return FORMS[name]
+        name = "fused" if platform == "cpu" else "folded"
+    return FORMS["fused" if name == "sliced" else name]  # Its name in stored runs and in scripts.
 
 
 def choose_dtype(precision: str, platform: str, cpu_info: Path = Path("/proc/cpuinfo")) -> jnp.dtype:

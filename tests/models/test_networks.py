@@ -59,7 +59,7 @@ def test_every_form_gives_the_plain_outputs_statistics_and_gradients(network):
         return gradients, *outputs, network.apply(variables, image, 3, Mode(form, jnp.float32))
 
     plain = jax.jit(lambda: results(FORMS["plain"]))()
-    for name in ("folded", "sliced"):
+    for name in ("folded", "fused"):
         for got, want in zip(jax.jit(lambda name=name: results(FORMS[name]))(), plain, strict=True):
             assert not jax.tree.leaves(want) or relative_error(got, want) < 1e-4
 
@@ -78,7 +78,7 @@ def test_gradients_at_a_size_that_takes_the_cpu_forms_long_paths():
     reference, single, half, lax_half = (
         jax.jit(gradients, static_argnums=0)(Mode(FORMS[form], dtype, True), image)
         for dtype in (jnp.float32, jnp.bfloat16)
-        for form in (("plain", "sliced") if dtype == jnp.float32 else ("sliced", "plain"))
+        for form in (("plain", "fused") if dtype == jnp.float32 else ("fused", "plain"))
     )
     assert relative_error(single, reference) < 1e-3
     for name in (name for name in reference if name[-1] == "kernel"):
@@ -116,7 +116,7 @@ def test_vnet_is_the_published_layer_list():
     )
 
 
-@pytest.mark.parametrize("form", ["plain", "sliced"])
+@pytest.mark.parametrize("form", ["plain", "fused"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 1e-2)])
 def test_act_is_flax_batch_norm_over_the_real_examples(form, dtype, tolerance):
     rng, form = np.random.default_rng(0), FORMS[form]

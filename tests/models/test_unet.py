@@ -12,7 +12,7 @@ from tests.models.test_networks import random_variables
 from tests.support import relative_error
 
 
-@pytest.mark.parametrize(("form", "side"), [("plain", 5), ("sliced", 5), ("sliced", 48)])
+@pytest.mark.parametrize(("form", "side"), [("plain", 5), ("fused", 5), ("fused", 48)])
 def test_instance_norm_is_flaxs(form, side):
     rng, form = np.random.default_rng(0), FORMS[form]
     x = np.float32(rng.normal(1, 2, (2, side, side, side, 3)) * rng.uniform(0.5, 2, (2, 1, 1, 1, 3)))

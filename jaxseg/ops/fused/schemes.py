@@ -1,0 +1,110 @@
+"""A convolution along one axis, as the tables that the kernel follows. The input's gradient is another such table."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+# Winograd's F(m, 3), by m, gives m outputs of three taps from m + 2 products: after × ((taps × w) ⊙ (before × x)).
+_BEFORE = {
+    2: [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
+    4: [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ],
+}
+_TAPS = {
+    2: np.divide([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], 2),
+    4: np.divide([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]], 24),
+}
+_AFTER = {
+    2: [[1, 1, 1, 0], [0, 1, -1, -1]],
+    4: [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
+}
+
+
+class Axis(NamedTuple):
+    taps: int
+    dilation: int
+    down: int
+    up: int
+    backward: bool
+    """From the output's cotangent to the input's."""
+
+    @property
+    def phases(self) -> tuple[int, int]:
+        """The source's and the target's voxels in each cell of the coarser one's grid."""
+        return (self.up, self.down) if self.backward else (self.down, self.up)
+
+
+class Links(NamedTuple):
+    """What each phase of a target cell reads, by `[target phase, link]`."""
+
+    phase: np.ndarray
+    cell: np.ndarray
+    """Relative to the target's."""
+    taps: np.ndarray
+    """With a last axis that marks the taps whose sum weighs the link. Taps on one repeated voxel share a link."""
+
+
+def links(axis: Axis) -> Links:
+    found: list[dict[tuple[int, int], np.ndarray]] = [defaultdict(lambda: np.zeros(axis.taps)) for _ in range(2)]
+    for out, tap in np.ndindex(axis.up, axis.taps):
+        cell, inner = divmod((out + axis.dilation * (tap - (axis.taps - 1) // 2)) // axis.up, axis.down)
+        target, link = (inner, (out, -cell)) if axis.backward else (out, (inner, cell))
+        found[target][link][tap] = 1
+    ordered = [sorted(each.items()) for each in found[: axis.phases[1]]]
+    places = np.array([[link for link, _ in each] for each in ordered])
+    return Links(places[..., 0], places[..., 1], np.array([[taps for _, taps in each] for each in ordered]))
+
+
+class Scheme(NamedTuple):
+    """Along x, a group of planes is mixed into terms, each is convolved in its plane, and they are mixed again."""
+
+    reads: np.ndarray
+    """`[group, plane]` of the source. Those outside it are zeros."""
+    writes: np.ndarray
+    """`[group, plane]` of the target. Those outside it are dropped."""
+    before: np.ndarray
+    """`[term, plane read]`."""
+    taps: np.ndarray
+    """`[term, tap]`."""
+    after: np.ndarray
+    """`[plane written, term]`."""
+
+
+def schemes(axis: Axis, cells: int, most: int) -> list[Scheme]:
+    """The direct way, and Winograd's for up to `most` planes at once."""
+    return [_direct(axis, cells), *(_winograd(axis, cells, m) for m in _AFTER if axis.taps == 3 and m <= most)]
+
+
+def _direct(axis: Axis, cells: int) -> Scheme:
+    (sources, targets), each, groups = axis.phases, links(axis), np.arange(cells)[:, None]
+    planes, before = _distinct((each.cell * sources + each.phase).ravel())
+    after = np.eye(targets).repeat(each.cell.shape[1], 1)
+    return Scheme(
+        groups * sources + planes, groups * targets + range(targets), before, each.taps.reshape(-1, axis.taps), after
+    )
+
+
+def _winograd(axis: Axis, cells: int, m: int) -> Scheme:
+    """On the repeated planes, if they are. One term is then always zero, and is left out."""
+    starts = np.array([[x] for x in range(cells * axis.up) if x // axis.dilation % m == 0])
+    read_once, written_once = (1, axis.up) if axis.backward else (axis.up, 1)
+    reads, repeated = _distinct(np.arange(-1, m + 1) * axis.dilation // read_once)
+    writes, summed = _distinct(np.arange(m) * axis.dilation // written_once)
+    before, after = _BEFORE[m] @ repeated, summed.T @ _AFTER[m]
+    used, taps = before.any(1) & after.any(0), _TAPS[m][:, :: -1 if axis.backward else 1]
+    return Scheme(
+        starts // read_once + reads, starts // written_once + writes, before[used], taps[used], after[:, used]
+    )
+
+
+def _distinct(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct planes, and the matrix that lists them as given."""
+    distinct, index = np.unique(planes, return_inverse=True)
+    return distinct, np.eye(len(distinct))[index]

@@ -1,0 +1,129 @@
+"""The CPU's kernels against `lax` over odd shapes, their guards, and the instruction sets that this machine lacks."""
+
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxseg.errors import UserError
+from jaxseg.ops import FORMS
+from jaxseg.ops.fused import Fused, ffi
+from jaxseg.ops.seam import ONES, TWOS, Rectified, Stencil
+from tests.support import relative_error
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+
+def random_case(seed):
+    """Odd sizes of every kind, and in every third case enough of them for several strips and threads."""
+    rng = np.random.default_rng(seed)
+    kind = ("same", "dilated", "down", "up")[seed % 4]
+    factors = tuple(map(int, rng.permutation([2, *rng.choice([1, 2], 2)])))
+    sides = factors if kind == "down" else tuple(rng.choice([1, 3, 3, 3, 5], 3))
+    stencil = Stencil(
+        int(rng.integers(2, 5)) if kind == "dilated" else 1,
+        *(factors if kind == way else ONES for way in ("down", "up")),
+    )
+    cells = rng.integers(1, (14, 45, 40) if seed % 3 == 0 else 8, 3)
+    examples, inputs, outputs = rng.integers(1, (4, 12, 12))
+    if seed % 5 == 4:
+        cells, inputs, outputs = rng.integers(1, 4, 3), *rng.integers(90, 140, 2)
+    return rng, (examples, *cells * stencil.down, inputs), (*sides, inputs, outputs), stencil
+
+
+def errors(seed, dtype):
+    rng, shape, kernel_shape, stencil = random_case(seed)
+    out_shape = (shape[0], *np.multiply(shape[1:4], stencil.up) // stencil.down, kernel_shape[-1])
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32).astype(dtype).astype(np.float32)
+
+    affine = [None, normal(2, shape[-1]), normal(2, shape[0], shape[-1])][rng.integers(3)]
+    bias, plus = (normal(*size) if rng.integers(2) else None for size in (out_shape[-1:], out_shape))
+    operands, cotangent = (normal(*shape), affine, normal(*kernel_shape), bias, plus), normal(*out_shape)
+
+    def results(form, dtype, *operands):
+        def conv(x, affine, kernel, bias, plus):
+            x, plus = jax.tree.map(lambda array: form.enter(array).astype(dtype), (x, plus))
+            y = form.conv(x if affine is None else Rectified(x, *affine), kernel, stencil, bias, plus)
+            return form.leave(y).astype(jnp.float32)
+
+        y, pull_back = jax.vjp(conv, *operands)
+        return jax.tree.leaves((y, pull_back(cotangent)))
+
+    form = Fused(threads=int(rng.integers(1, 6)))
+    got, want = jax.jit(lambda *all: (results(form, dtype, *all), results(FORMS["plain"], "float32", *all)))(*operands)
+    return [relative_error(mine, reference) for mine, reference in zip(got, want, strict=True) if reference.any()]
+
+
+TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSEG_TEST_SHAPES", 30))))
+def test_values_and_gradients_match_lax_on_odd_shapes(seed):
+    dtype = "bfloat16" if seed % 7 < 2 else "float32"
+    assert max(errors(seed, dtype)) < TOLERANCES[dtype]
+
+
+def test_the_kernels_gradient_needs_none_for_the_image():
+    x, kernel = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((2, 9, 8, 7, 3), [3] * 5))
+
+    def gradient(form):
+        return jax.grad(lambda kernel: jnp.sin(form.conv(form.enter(x), kernel, Stencil())).sum())(kernel)
+
+    assert relative_error(gradient(Fused(2)), gradient(FORMS["plain"])) < 1e-4
+
+
+def test_threads_give_the_same_bits_every_time():
+    rng, form = np.random.default_rng(0), Fused(threads=5)
+    x, kernel = rng.standard_normal((8, 2, 20, 30, 30), np.float32), rng.standard_normal((3, 3, 3, 8, 8), np.float32)
+    run = jax.jit(jax.grad(lambda x, kernel: jnp.sin(form.conv(x, kernel, Stencil())).sum(), (0, 1)))
+    assert len({b"".join(np.asarray(part).tobytes() for part in run(x, kernel)) for _ in range(20)}) == 1
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_nan_is_not_rectified_away(dtype):
+    x = jnp.ones((1, 1, 2, 2, 2), dtype).at[0, 0, 0, 0, 0].set(np.nan)
+    assert np.isnan(Fused().conv(Rectified(x, jnp.ones(1), jnp.ones(1)), jnp.ones((1,) * 5), Stencil())).sum() == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stencil", "others"),
+    [
+        ((2, 1, 4, 4, 4), (3, 3, 3, 3, 2), Stencil(), {}),
+        ((2, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {}),
+        ((2, 0, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {}),
+        ((2, 1, 4, 4, 4), (3, 3, 2, 2), Stencil(), {}),
+        ((2, 1, 4, 4, 4), (3, 2, 3, 2, 2), Stencil(), {}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(0), {}),
+        ((2, 1, 4, 5, 4), (2, 2, 2, 2, 2), Stencil(down=TWOS), {}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(down=TWOS), {}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(up=(2, 3, 2)), {}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(2, up=TWOS), {}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {"bias": np.ones(3, np.float32)}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {"plus": np.ones((2, 1, 4, 4, 3), np.float32)}),
+        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {"plus": np.ones((2, 1, 4, 4, 4), jnp.bfloat16)}),
+    ],
+)
+def test_operands_that_do_not_fit_never_reach_a_kernel(shape, kernel, stencil, others):
+    with pytest.raises(ValueError, match=r"features|kernel|halved|broadcast"):
+        Fused().conv(jnp.ones(shape), jnp.ones(kernel), stencil, **others)
+
+
+def test_sums_refuse_unlike_operands_and_other_types():
+    x = jnp.ones((2, 1, 4, 4, 4))
+    for a, b in ((x, x[:1]), (x, x.astype(jnp.bfloat16)), [x.astype(jnp.float16)] * 2):
+        with pytest.raises(ValueError, match="features"):
+            Fused().sums(a, b)
+
+
+def test_the_interfaces_version_is_checked_against_jaxlibs_header():
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    ffi.check_version(header)
+    for part, number in (("MAJOR", 1), ("MINOR", 2)):
+        with pytest.raises(UserError, match="foreign function interface"):
+            ffi.check_version(re.sub(rf"(#define XLA_FFI_API_{part}) \d+", rf"\1 {number}", header))
