@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Float, Int, UInt8
-from scipy import ndimage
 
 from jaxseg.data import boxes
 from jaxseg.data.task import Spacing, Subject, Task
@@ -189,7 +189,7 @@ class _Piece:
         return numbers[self.box][self.mask][0]
 
     def shell(self) -> Bool[np.ndarray, "x y z"]:
-        return ndimage.maximum_filter(self.mask, 3) & ~self.mask
+        return scipy.ndimage.maximum_filter(self.mask, 3) & ~self.mask
 
     def stays(self, limit: float, confidence: Float[np.ndarray, " voxel"] | float) -> bool:
         """False pieces are small, thin and unsure. The larger a piece, the less it must show that it is not."""
@@ -206,13 +206,13 @@ class _Piece:
             return False
         field = np.zeros(self.mask.shape)
         field[self.mask] = values
-        return bool(ndimage.uniform_filter(field, cube, mode="constant").max() >= least)
+        return bool(scipy.ndimage.uniform_filter(field, cube, mode="constant").max() >= least)
 
 
 def _pieces(labels: Labels, classes: tuple[int, ...], spacing: Spacing) -> list[_Piece]:
     numbers, sizes = components(_within(labels, classes))
     pieces = []
-    for number, tight in enumerate(ndimage.find_objects(numbers) if sizes.any() else (), 1):
+    for number, tight in enumerate(scipy.ndimage.find_objects(numbers) if sizes.any() else (), 1):
         box = _widened(tight, (1, 1, 1))
         pieces.append(_Piece(box, numbers[box] == number, int(sizes[number]), spacing))
     return pieces

@@ -1,7 +1,9 @@
 """What the commands share: some argument types, and how they start and end."""
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -15,6 +17,7 @@ from jaxseg.errors import UserError
 Number = TypeVar("Number", int, float)
 
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def positive(kind: type[Number]) -> Callable[[str], Number]:
@@ -46,12 +49,9 @@ def add_length(parser: argparse.ArgumentParser) -> None:
 def _restart_with_huge_pages() -> None:
     """XLA maps its CPU workspace anew for each call, which is slow in pages of 4 KB.
 
-    glibc reads its request for huge ones only as a process starts. A process that is not this command alone, such as a
-    notebook's, is left as it is.
+    glibc reads its request for huge ones only as a process starts.
     """
-    arguments = sys.argv[1:]
-    alone = arguments and sys.orig_argv[-len(arguments) :] == arguments
-    if alone and sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
         tuned = os.environ | {"GLIBC_TUNABLES": HUGE_PAGES}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
 
@@ -81,7 +81,12 @@ def _outlive_readers() -> None:
 
 def run(main: Callable[[], int | None]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
-    _restart_with_huge_pages()
+    # A process that is not this command alone, such as a notebook's, is left as it is.
+    if (arguments := sys.argv[1:]) and sys.orig_argv[-len(arguments) :] == arguments:
+        _restart_with_huge_pages()
+        # Python would look through the libraries' million objects for garbage many times, and again as it exits.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     _outlive_readers()
     plugins.skip_idle()
     try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from jaxseg.data import boxes
 
@@ -85,10 +85,10 @@ def remove(volume: np.ndarray, background: Background) -> tuple[np.ndarray, boxe
 
 def _seam(volume: np.ndarray, value: float) -> np.ndarray:
     """Where resampling has blended a background of `value` with the zeros around it, and no tissue is near."""
-    near = ndimage.maximum_filter(volume == 0, 9, mode="constant", cval=True)
+    near = scipy.ndimage.maximum_filter(volume == 0, 9, mode="constant", cval=True)
     sizes = abs(volume - np.float32(value)) * ~near
     core = without_specks(sizes > _RINGING * typical(boxes.sample(sizes)))
-    return near & ~ndimage.maximum_filter(core, 11) & core.any()
+    return near & ~scipy.ndimage.maximum_filter(core, 11) & core.any()
 
 
 def has_ringing(volume: np.ndarray) -> bool:
@@ -110,14 +110,14 @@ def solid(volume: np.ndarray) -> np.ndarray:
     """The tissue of a volume whose edge is blurred and rings. Clefts and holes count, as fluid is as dark as a lobe."""
     level, signed = _level(boxes.sample(volume))
     sizes = abs(volume) if signed else volume
-    edge = (0.4 * ndimage.maximum_filter(sizes, 5)).clip(_RINGING * level, 0.45 * level)
-    grown = ndimage.maximum_filter(np.pad(without_specks(sizes > edge), 2), 3)
-    around, _ = ndimage.label(~grown)
-    return ndimage.minimum_filter(around != around[0, 0, 0], 3)[2:-2, 2:-2, 2:-2]
+    edge = (0.4 * scipy.ndimage.maximum_filter(sizes, 5)).clip(_RINGING * level, 0.45 * level)
+    grown = scipy.ndimage.maximum_filter(np.pad(without_specks(sizes > edge), 2), 3)
+    around, _ = scipy.ndimage.label(~grown)
+    return scipy.ndimage.minimum_filter(around != around[0, 0, 0], 3)[2:-2, 2:-2, 2:-2]
 
 
 def without_specks(mask: np.ndarray) -> np.ndarray:
-    pieces, _ = ndimage.label(mask, np.ones((3, 3, 3)))
+    pieces, _ = scipy.ndimage.label(mask, np.ones((3, 3, 3)))
     sizes = np.bincount(pieces[mask], minlength=1)
     return mask & (sizes >= 0.005 * sizes.max())[pieces]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from jaxseg.data import anatomy, background, boxes, hounsfield, intensities, spikes
 from jaxseg.data.boxes import Box
@@ -64,7 +64,7 @@ def _mend(volume: np.ndarray, blank: background.Background, units: str, peaks: b
         values, box = boxes.crop(values, box, values != 0)
     blurred = bool(values.size) and background.has_ringing(values)
     if blurred:
-        near = ndimage.maximum_filter(background.solid(values), 3)
+        near = scipy.ndimage.maximum_filter(background.solid(values), 3)
         values, box = boxes.crop(values * near, box, near)
     if blurred or blank.ripple:
         damage.append("a faint background")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from jaxseg.data import background, boxes, spikes
 from jaxseg.data.preprocessing import Window
@@ -33,7 +33,7 @@ def body(volume: np.ndarray) -> tuple[np.ndarray, boxes.Box]:
     result = boxes.copy_across(np.empty(volume.shape, np.float32), volume)
     padding = background.at_corners(volume).value
     if padding > AIR and volume[0, 0, 0] == padding and np.mean(boxes.sample(volume) < -900) > 0.02:
-        pieces, _ = ndimage.label(result == padding)
+        pieces, _ = scipy.ndimage.label(result == padding)
         result[np.isin(pieces, pieces[np.ix_([0, -1], [0, -1], [0, -1])]) & (pieces > 0)] = AIR
     result[~np.isfinite(result) | (result < AIR)] = AIR
     result -= OFFSET

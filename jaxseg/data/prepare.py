@@ -163,8 +163,9 @@ def frame_of(case: Case, task: Task, spare: int = 0) -> Frame:
     return Frame.of(read_headers(case, needed_channels(case.channels, task, spare)), task)
 
 
-def load_scan(case: Case, task: Task, spare: int = 0, others: Sequence[Task] = ()) -> Scan:
-    return scan_of(case.id, frame_of(case, task, spare), task, tuple(case.channels) if case.stacked else (), others)
+def load_scan(case: Case, task: Task, spare: int = 0, others: Sequence[Task] = (), frame: Frame | None = None) -> Scan:
+    frame = frame or frame_of(case, task, spare)
+    return scan_of(case.id, frame, task, tuple(case.channels) if case.stacked else (), others)
 
 
 def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (), others: Sequence[Task] = ()) -> Scan:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from jaxseg.data import boxes
 from jaxseg.data.boxes import Box
@@ -36,7 +36,9 @@ def linear(array: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.nd
     """Trilinear samples in float32, with the edge repeated."""
     scale, offset = np.diag(matrix)[:3], matrix[:3, 3]
     if not np.array_equal(matrix[:3, :3], np.diag(scale)):
-        return ndimage.affine_transform(array, matrix, output_shape=shape, output=np.float32, order=1, mode="nearest")
+        return scipy.ndimage.affine_transform(
+            array, matrix, output_shape=shape, output=np.float32, order=1, mode="nearest"
+        )
     # An axis at a time is ten times faster than the general case.
     x, y, z = (np.arange(shape[axis]) * scale[axis] + offset[axis] for axis in range(3))
     result = np.empty(shape, np.float32)
@@ -67,7 +69,7 @@ def tissue(array: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.nd
 def labels(classes: np.ndarray, matrix: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """The class with the greatest interpolated share: smoother than the nearest voxel's, and never a new one."""
     result, best = np.zeros(shape, np.uint8), np.zeros(shape, np.float32)
-    for value, found in enumerate(ndimage.find_objects(classes + np.int16(1))):
+    for value, found in enumerate(scipy.ndimage.find_objects(classes + np.int16(1))):
         if found:
             source = boxes.widened(found, 1, classes.shape)
             box, between = window(matrix, source, shape)

@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from jaxseg.data import background, boxes
 
@@ -37,7 +37,8 @@ def remove(volume: np.ndarray, offset: float = 0, peaks: bool = False) -> int:
     alone = size[hot] / 3 > around[:, -4]  # a few of its neighbours may be hot as well
     hot[hot] = alone & (extreme[hot] | (around[:, -1] < 0.02 * bright))
     if (absurd := size > 200 * bright).any():  # with the rings that resampling has spread it into
-        absurd = (size > 3 * bright) & (KDTree(at[absurd]).query(at, distance_upper_bound=8)[0] < 8)
+        distances, _ = scipy.spatial.KDTree(at[absurd]).query(at, distance_upper_bound=8)
+        absurd = (size > 3 * bright) & (distances < 8)
         hot |= absurd
     # A clump is hot if a gap parts it from all tissue.
     for suspect, gap in ((size > 20 * bright, 3), (saturated, 1.5)):

@@ -38,8 +38,8 @@ class Answer:
     def with_mirrored(self, logits: Float[Array, "scan output x y z"]) -> "Answer":
         return replace(self, scores=self._map(_both_hands, logits, self.mask), head=None)
 
-    def labels(self) -> UInt8[np.ndarray, "scan x y z"]:
-        return np.asarray(self._map(_labels, self.mask))
+    def labels(self) -> UInt8[Array, "scan x y z"]:
+        return self._map(_labels, self.mask)
 
     def probabilities(self) -> Float[Array, "scan class x y z"]:
         return self._map(_probabilities, self.mask) if self.head else self.scores

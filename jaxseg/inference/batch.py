@@ -10,20 +10,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from scipy.special import entr
+import scipy
 
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import Case
+from jaxseg.data.files import cores
 from jaxseg.data.layouts import find_inputs
 from jaxseg.data.task import Coding, Task
+from jaxseg.devices import runtime
 from jaxseg.errors import UserError, require
 from jaxseg.inference import remarks, volume_table
 from jaxseg.inference.folder import Corrected, Folder
 from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.inference.stamps import File, State
 
-_VOXELS_AHEAD = 2**26
-"""Scans are read ahead only while those waiting hold fewer voxels than this."""
+_LEAST_VOXELS_AHEAD, _BYTES_FOR_A_VOXEL = 2**26, 512
+"""Scans that are being read, or written, may hold this many voxels, or one for so many bytes of the host's memory."""
 
 _log = logging.getLogger("jaxseg")
 
@@ -130,10 +132,11 @@ class Batch:
 
     def _segment(self, cases: Sequence[Case], segmenter: Segmenter, on_done: Callable[[int], None]) -> None:
         writing: deque[tuple[str, Future[None]]] = deque()
+        room = max(_LEAST_VOXELS_AHEAD, runtime.host_memory() // _BYTES_FOR_A_VOXEL)
         position = {case.id: index for index, case in enumerate(cases, 1)}
 
         def finish_writing(leave: int) -> None:
-            while len(writing) > leave:
+            while len(writing) > leave or (writing and writing[0][1].done()):
                 case_id, written = writing.popleft()
                 with self._attempt(case_id):
                     written.result()
@@ -142,20 +145,23 @@ class Batch:
         def failed(scan: prepare.Scan, message: str) -> None:
             self._fail(scan.id, f"case {scan.id}: {message}")
 
-        with ThreadPoolExecutor(min(len(segmenter.team), 8)) as readers, ThreadPoolExecutor(2) as writers:
-            for scan, segmentation in segmenter.segment(self._read(cases, segmenter, readers), on_failure=failed):
+        with ThreadPoolExecutor(cores()) as readers, ThreadPoolExecutor(cores()) as writers:
+            for scan, segmentation in segmenter.segment(self._read(cases, segmenter, readers, room), on_failure=failed):
                 writing.append((scan.id, writers.submit(self._write, scan, segmentation)))
-                finish_writing(len(segmenter.team) if scan.brain.size < _VOXELS_AHEAD // 2 else 0)
+                maps = 1 if segmentation.probabilities is None else segmentation.probabilities.shape[-1]
+                finish_writing(min(cores(), room // (2 * maps * scan.brain.size)))
                 del scan, segmentation
             finish_writing(0)
 
-    def _read(self, cases: Sequence[Case], segmenter: Segmenter, readers: ThreadPoolExecutor) -> Iterator[prepare.Scan]:
+    def _read(
+        self, cases: Sequence[Case], segmenter: Segmenter, readers: ThreadPoolExecutor, room: int
+    ) -> Iterator[prepare.Scan]:
         task, *others = (model.task for model in segmenter.models)
-        spare, ahead = segmenter.spare_channels, 2 * len(segmenter.team)
+        spare, ahead = segmenter.spare_channels, cores() + len(segmenter.team)
         waiting: deque[tuple[str, Future[prepare.Scan], int]] = deque()
 
-        def load(case: Case) -> prepare.Scan:
-            scan = prepare.load_scan(case, task, spare, others=others)
+        def load(case: Case, frame: prepare.Frame) -> prepare.Scan:
+            scan = prepare.load_scan(case, task, spare, others, frame)
             remarks.vet(scan, segmenter.models, self.allow_unfamiliar, "--allow-unfamiliar")
             self.trained_on[case.id] = remarks.trained_on(scan, case.patient, segmenter.models)
             return scan
@@ -166,10 +172,10 @@ class Batch:
 
         for case in cases:
             with self._attempt(case.id):
-                voxels = math.prod(prepare.frame_of(case, task, spare).shape)
-                while waiting and (len(waiting) > ahead or voxels + sum(size for *_, size in waiting) > _VOXELS_AHEAD):
+                voxels = math.prod((frame := prepare.frame_of(case, task, spare)).shape)
+                while waiting and (len(waiting) > ahead or voxels + sum(size for *_, size in waiting) > room):
                     yield from oldest()
-                waiting.append((case.id, readers.submit(load, case), voxels))
+                waiting.append((case.id, readers.submit(load, case, frame), voxels))
         while waiting:
             yield from oldest()
 
@@ -194,5 +200,5 @@ class Batch:
 def _map(kind: str, probabilities: np.ndarray, scan: prepare.Scan) -> np.ndarray:
     if kind == "probabilities":
         return restore.probabilities_on_grid(probabilities, scan)
-    entropy = entr(probabilities).sum(-1) / np.float32(np.log(probabilities.shape[-1]))
+    entropy = scipy.special.entr(probabilities).sum(-1) / np.float32(np.log(probabilities.shape[-1]))
     return restore.map_on_grid(entropy, scan, 0)

@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,10 @@ class Folder:
         self, case_id: str, values: np.ndarray, like: nifti.Header, coding: Coding, note: dict[str, Any]
     ) -> str:
         """Returns its checksum. The steps are in an order that leaves nothing stale wherever they stop."""
-        with self._locked():
+        with ExitStack() as lock:
             with atomic(self.path(case_id)) as partial:
                 checksum = stamps.write(partial, values, like, coding, note)
+                lock.enter_context(self._locked())  # Only now, so that writers compress side by side.
                 self._forget(case_id)
                 # Last, since a correction may be saved at any time.
                 masks = self.masks(case_id)

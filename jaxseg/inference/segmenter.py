@@ -2,17 +2,22 @@
 
 import logging
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Bool, Float, UInt8
 
 from jaxseg.cleanup import Removed, Rule
+from jaxseg.data.files import cores
 from jaxseg.data.task import Shape, Task
 from jaxseg.devices.parallel import Team
 from jaxseg.devices.runtime import memory_advice
@@ -25,6 +30,10 @@ from jaxseg.inference.model import Model, Stage
 _SPACING_TOLERANCE = 0.05
 _WAITING = 3
 """Scans held for each device, in the hope of more that share their window."""
+_SCORES_AT_ONCE = 2**27
+"""The most that wait on a device for their clean-up, unless a single scan has more."""
+_dispatching = threading.Lock()
+"""So that weights are uploaded, and programs compiled, only once."""
 _log = logging.getLogger("jaxseg")
 
 
@@ -51,8 +60,26 @@ class Segmentation:
 class _Job(Generic[S]):
     scan: S
     window: Shape
+    running: Future[None] | None = None
     outcome: Segmentation | str | None = None
     """The result, or why there is none."""
+
+
+@dataclass(frozen=True)
+class _Input:
+    """A scan for each device, centred in one window."""
+
+    images: Float[Array, "scan x y z channel"]
+    brains: Bool[np.ndarray, "scan x y z"]
+    sizes: Sequence[Sequence[int]]
+    team: Team
+
+    @classmethod
+    def of(cls, scans: Sequence[Prepared], shape: Shape, team: Team) -> "_Input":
+        idle = len(team) - len(scans)
+        images = window.stack([scan.image for scan in scans] + [None] * idle, shape, scans[0].image)
+        brains = window.stack([scan.brain for scan in scans] + [None] * idle, shape, scans[0].brain)
+        return cls(team.spread(images), brains, [scan.brain.shape for scan in scans] + [(1, 1, 1)] * idle, team)
 
 
 @dataclass(frozen=True)
@@ -94,6 +121,7 @@ class Segmenter:
     ) -> Iterator[tuple[S, Segmentation]]:
         """Results in order. A scan's result does not depend on the others.
 
+        Threads take turns at the devices, each uploading its scans before and cleaning them up after.
         With `on_failure`, a scan that runs out of memory even alone is reported to it, and skipped.
         """
         if self.mirror and (sided := sum(model.sided for model in self.models)):
@@ -102,26 +130,34 @@ class Segmenter:
         jobs: deque[_Job[S]] = deque()
 
         def alike(job: _Job[S]) -> list[_Job[S]]:
-            return [other for other in jobs if other.outcome is None and other.window == job.window]
+            return [other for other in jobs if not other.running and other.window == job.window]
+
+        def start(first: _Job[S]) -> Future[None]:
+            busy = {job.running for job in jobs if job.running and not job.running.done()}
+            while len(busy) >= self._depth(first.window):
+                _, busy = wait(busy, return_when=FIRST_COMPLETED)
+            running = threads.submit(self._run, group := alike(first), self._team(first.window), bool(on_failure))
+            for job in group:
+                job.running = running
+            return running
 
         def deliver(keep: int) -> Iterator[tuple[S, Segmentation]]:
-            while jobs and (jobs[0].outcome is not None or len(jobs) > keep):
-                if jobs[0].outcome is None:
-                    self._run(alike(jobs[0]), self._team(jobs[0].window), bool(on_failure))
+            while jobs and (len(jobs) > keep or (jobs[0].running and jobs[0].running.done())):
+                (jobs[0].running or start(jobs[0])).result()
                 job = jobs.popleft()
                 if isinstance(job.outcome, Segmentation):
                     yield job.scan, job.outcome
                 elif on_failure:
                     on_failure(job.scan, str(job.outcome))
 
-        for scan in scans:
-            jobs.append(_Job(scan, self._window(scan)))
-            team = self._team(jobs[-1].window)
-            if len(alike(jobs[-1])) == len(team):
-                self._run(alike(jobs[-1]), team, bool(on_failure))
-            # A scan that needs the memory to itself is not held either.
-            yield from deliver(_WAITING * len(team) if len(team) > 1 else 0)
-        yield from deliver(0)
+        with ThreadPoolExecutor(cores() + 1) as threads:
+            for scan in scans:
+                jobs.append(_Job(scan, shape := self._window(scan)))
+                if len(alike(jobs[-1])) == len(self._team(shape)):
+                    start(jobs[-1])
+                # A scan that needs the memory to itself is not held either.
+                yield from deliver(0 if self._is_huge(shape) else max(_WAITING, self._depth(shape)) * len(self.team))
+            yield from deliver(0)
 
     def _window(self, scan: Prepared) -> Shape:
         stages = self._stages
@@ -132,10 +168,17 @@ class Segmenter:
             return window.fit([scan.brain.shape], multiple, (x, y, z))
         return window.standard(scan.brain.shape, self.models[0].task.spacing, multiple, (x, y, z))
 
+    def _is_huge(self, shape: Shape) -> bool:
+        return math.prod(shape) > 2 * max(stage.network.max_voxels for stage in self._stages)
+
     def _team(self, shape: Shape) -> Team:
         """CPU devices share one memory, which a scan large enough for tiles needs to itself."""
-        huge = math.prod(shape) > 2 * max(stage.network.max_voxels for stage in self._stages)
-        return Team(self.team.devices[:1]) if huge and self.team.platform == "cpu" else self.team
+        return Team(self.team.devices[:1]) if self._is_huge(shape) and self.team.platform == "cpu" else self.team
+
+    def _depth(self, shape: Shape) -> int:
+        """How many scans of this window each device may have under way."""
+        room = 0 if self._is_huge(shape) else _SCORES_AT_ONCE // (math.prod(shape) * self.models[0].classes)
+        return max(min(room, max(cores() // (2 * len(self.team)), 2)), 1)
 
     def _run(self, jobs: Sequence[_Job[S]], team: Team, forgiving: bool) -> None:
         """Give an outcome to each of `jobs`, which share a window."""
@@ -153,9 +196,14 @@ class Segmenter:
                 self._run([job], Team(team.devices[:1]), forgiving)
 
     def _segment(self, scans: Sequence[Prepared], shape: Shape, team: Team) -> list[Segmentation]:
-        answer = Answer.mean((self._ask(model, scans, shape, team) for model in self.models), len(self.models))
-        labels, rule = answer.labels(), self._rule()
-        maps = np.asarray(answer.probabilities()) if self.keep_probabilities else None
+        views = [[scan.seen_by(model.task) for scan in scans] for model in self.models]
+        distinct = {id(seen[0]): seen for seen in views}  # Most of an ensemble's members see scans alike.
+        inputs = {key: _Input.of(seen, shape, team) for key, seen in distinct.items()}
+        with _dispatching:
+            answers = (self._ask(model, inputs[id(seen[0])]) for model, seen in zip(self.models, views, strict=True))
+            answer = Answer.mean(answers, len(self.models))
+            wanted = answer.labels(), answer.probabilities() if self.keep_probabilities else None
+        (labels, maps), rule = jax.device_get(wanted), self._rule()
         results = []
         for index, scan in enumerate(scans):
             box = window.box(scan.brain.shape, shape)
@@ -166,21 +214,20 @@ class Segmenter:
     def _rule(self) -> Rule:
         return Rule() if self.raw else Rule.mildest([model.cleanup or Rule() for model in self.models])
 
-    def _ask(self, model: Model, scans: Sequence[Prepared], shape: Shape, team: Team) -> Answer:
-        seen, idle = [scan.seen_by(model.task) for scan in scans], len(team) - len(scans)
-        images = window.stack([scan.image for scan in seen] + [None] * idle, shape, seen[0].image)
-        brains = mask = window.stack([scan.brain for scan in seen] + [None] * idle, shape, seen[0].brain)
-        sizes = [scan.brain.shape for scan in seen] + [(1, 1, 1)] * idle
+    def _ask(self, model: Model, given: _Input) -> Answer:
+        mask = given.brains
         for stage in model.stages:
-            answer = Answer(self._logits(stage, team, images, sizes), mask, stage.head, team)
+            answer = Answer(self._logits(stage, given), mask, stage.head, given.team)
             if self.mirror and not model.sided:
-                answer = answer.with_mirrored(self._logits(stage, team, images[:, ::-1], sizes))
+                answer = answer.with_mirrored(self._logits(stage, replace(given, images=jnp.flip(given.images, 1))))
             if crop := stage.crop:
-                mask = brains & np.stack([lesion_box(one > 0, crop.min_voxels, crop.margin) for one in answer.labels()])
+                found = np.asarray(answer.labels()) > 0
+                mask = given.brains & np.stack([lesion_box(one, crop.min_voxels, crop.margin) for one in found])
         return answer
 
-    def _logits(self, stage: Stage, team: Team, images: np.ndarray, sizes: Sequence[Sequence[int]]) -> Array:
+    def _logits(self, stage: Stage, given: _Input) -> Array:
+        team = given.team
         if (id(stage), team) not in self._uploaded:
             self._uploaded[id(stage), team] = stage, team.replicate(stage.variables)  # holding the stage keeps its id
         forward = volume.mapped(stage.network, stage.head.width, self.form, stage.precision, team, stage.sliding)
-        return forward(self._uploaded[id(stage), team][1], images, None if stage.least_window else sizes)
+        return forward(self._uploaded[id(stage), team][1], given.images, None if stage.least_window else given.sizes)

@@ -1,8 +1,8 @@
 """Binary masks, their components, and the boxes that keep work on them small."""
 
 import numpy as np
+import scipy
 from jaxtyping import Bool, Int
-from scipy import ndimage
 
 from jaxseg.data import boxes
 
@@ -18,5 +18,5 @@ def bounding_box(mask: Mask, margin: int = 0) -> boxes.Box:
 def components(mask: Mask) -> tuple[Int[np.ndarray, "x y z"], Int[np.ndarray, " number"]]:
     """The number of each voxel's 26-connected component, and each number's size. 0 is the rest, and has size 0."""
     numbers, box = np.zeros(mask.shape, np.int32), bounding_box(mask)
-    ndimage.label(mask[box], np.ones((3, 3, 3)), output=numbers[box])
+    scipy.ndimage.label(mask[box], np.ones((3, 3, 3)), output=numbers[box])
     return numbers, np.bincount(numbers[box][mask[box]], minlength=1)

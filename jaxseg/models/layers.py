@@ -140,7 +140,9 @@ class Conv(nn.Module):
         sides = down if self.resample == "down" else (self.side,) * 3 if isinstance(self.side, int) else self.side
         require(self.resample == "down" or all(side % 2 for side in sides), f"a Conv's sides must be odd, not {sides}")
         inputs = sum(part.shape[form.channel_axis] for part in parts)
-        kernel = self.param("kernel", nn.initializers.he_normal(), (*sides, inputs, self.width))
+        # Flax traces the initialiser of a stored kernel too, to check its shape, and a random one is slow to trace.
+        initialiser = nn.initializers.zeros if self.has_variable("params", "kernel") else nn.initializers.he_normal()
+        kernel = self.param("kernel", initialiser, (*sides, inputs, self.width))
         bias = self.param("bias", nn.initializers.zeros, (self.width,)) if self.bias else None
         if not self.act:
             return form.conv_joined(parts, kernel, stencil, bias, plus)

@@ -149,7 +149,7 @@ def test_a_member_without_clean_up_is_the_mildest(model):
 
 def test_alternating_shapes_fill_the_devices_and_keep_their_own_windows(model, passes):
     segment([model], [SCAN, LONG] * 3, devices=3)
-    assert passes == [(3, 32, 32, 32), (3, 64, 64, 64)]
+    assert sorted(passes) == [(3, 32, 32, 32), (3, 64, 64, 64)]
 
 
 def test_a_stored_window_stands(model, passes):
