@@ -54,8 +54,8 @@ PARTS = {
     "float32": Part(120, f"{_BRIEF} --precision float32", "V-Net in float32", peer=True),
 }
 _REHEARSAL = (
-    "--volume 32 32 32 --subjects 3 --repeats 1 --set sampler.patch=16 sampler.batch=4 sampler.steps_per_epoch=30 "
-    "network.widths=8,8 optimizer.rate=0.005 epochs=4 form=folded"
+    "--volume 32 32 32 --subjects 3 --repeats 1 "
+    "--set sampler.patch=16 sampler.batch=4 sampler.steps_per_epoch=6 network.widths=8,8 optimizer.rate=0.005"
 )
 _LEAST_SHARE = 1 / 3
 """Of its limit, without which a part is not begun."""
@@ -71,11 +71,11 @@ class Check:
         self.timings: dict[str, compare.Timings] = {}
 
     def _note(self, name: str, found: dict[str, Any]) -> None:
-        self.results[name] = found
+        before, self.results[name] = self.results.get(name, {}), found
         with atomic(self._args.json) as path:
             path.write_text(json.dumps(self.results, indent=1), encoding="utf-8")
-        if brief := _seconds(found) if "device" in found and "status" not in found else found.get("status", found):
-            print(f"{name}: {brief}", flush=True)
+        if _brief(found) != _brief(before):
+            print(f"{name}: {_brief(found)}", flush=True)
 
     def _run(self, name: str, command: list[str], limit: float, flags: str = "") -> dict[str, Any]:
         """The last line of JSON that it printed, and its status. It and its children are killed at the limit."""
@@ -134,6 +134,13 @@ def _seconds(found: dict[str, Any]) -> dict[str, float]:
     return compare.seconds({"jobs": found.get("jobs", found)})
 
 
+def _brief(found: dict[str, Any]) -> str:
+    if "status" in found:
+        return f"{found['status']} {found.get('why', '')}".strip()
+    facts = {job: f"{seconds:.4g} s" for job, seconds in _seconds(found).items()} if "device" in found else found
+    return ", ".join(f"{name} {value}" for name, value in facts.items())
+
+
 def _kill(child: subprocess.Popen) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
@@ -141,9 +148,10 @@ def _kill(child: subprocess.Popen) -> None:
 
 def _require_tools(args: argparse.Namespace) -> None:
     """Find out in seconds, and not after minutes, that something is missing."""
-    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    found = subprocess.run(probe, stdout=subprocess.PIPE, text=True, timeout=120).stdout.strip()
-    require(found == "gpu" or args.rehearse, f"JAX finds {found or 'nothing'}, and no GPU; --rehearse needs none")
+    if not args.rehearse:
+        probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+        found = subprocess.run(probe, stdout=subprocess.PIPE, text=True, timeout=120).stdout.strip()
+        require(found == "gpu", f"JAX finds {found or 'nothing'}, and no GPU; --rehearse needs none")
     if any(PARTS[name].peer for name in args.parts):
         probe = [args.torch_python, "-c", "import importlib.util as u; exit(not u.find_spec('torch'))"]
         require(subprocess.call(probe) == 0, f"{args.torch_python} has no PyTorch; see --torch-python")
