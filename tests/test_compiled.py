@@ -62,7 +62,9 @@ def test_a_small_step_compiles_for_two_cards(tmp_path):
     (result,) = json.loads((tmp_path / "step.json").read_text())
     step = result["jobs"]["step"]
     assert hlo.count((tmp_path / "step.hlo").read_text()).items() <= step.items()
+    assert step["channels_first"] == 0 and step["inner_loops"] == 0
     assert step["convolutions"] >= 8 and step["collectives"] > 0
+    assert 1 < result["estimated_bytes"] / step["workspace_bytes"] < 2
     assert result["resident"] == 171 and result["pool_bytes"] > 86 * 160 * 192 * 160 * 10
 
 

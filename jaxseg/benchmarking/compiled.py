@@ -1,5 +1,6 @@
 """The real step and pass, compiled for a card that need not be there. Nothing runs, and no scans are allocated."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from jaxseg.data.task import Shape, Subject
 from jaxseg.devices import plugins, runtime
 from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError
+from jaxseg.planning import choices, sizing
 from jaxseg.training.trainer import Trainer
 
 
@@ -85,6 +87,8 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
     cards, subjects = absent_cards(target, setup.devices or 1), [_stand_in(setup.volume)] * setup.subjects
     team, jobs = _Absent(tuple(cards)), {}
     with mock.patch.object(jax, "devices", lambda *_: cards):  # Defaults are chosen by what the devices can do.
+        given = [assignment.partition("=")[0] for assignment in setup.assignments]
+        config, _ = choices.resolve(config, given, phantoms.TASK, [setup.volume] * setup.subjects, {})
         trainer = Trainer(config, phantoms.TASK, subjects, team)
         if "step" in setup.jobs:
             trainer.mapped_advance(*trainer.advance_arguments(1, 10**6))
@@ -93,6 +97,8 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
             images = trainer.pool.resident.scans.image
             trainer.forward(trainer.variables(), jax.ShapeDtypeStruct((len(team), *images.shape[2:]), images.dtype))
             jobs["pass"] = team.calls[-1]()
+        fixed, each_voxel = sizing.step_bytes(trainer.config, sizing.anatomy(config.network, phantoms.TASK))
+    voxels = -(-config.sampler.batch // len(team)) * math.prod(config.sampler.extent(trainer.pool.shape))
     if hlo_path:
         with atomic(hlo_path) as path:
             path.write_text(jobs["step"].as_text(), encoding="utf-8")
@@ -100,6 +106,8 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
     held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(trainer.pool.resident)) // len(team)
     state = sum(x.nbytes for x in jax.tree.leaves(trainer.state))
     return described(trainer, setup) | {
+        "rematerialised": trainer.config.rematerialise,
+        "estimated_bytes": fixed + each_voxel * voxels,
         "resident": trainer.slots[0],
         "pool_bytes": held,
         "peak_bytes": held + state + max(job["workspace_bytes"] for job in figures.values()),

@@ -97,8 +97,9 @@ def _timed_lines(result: dict[str, Any]) -> list[str]:
 
 def _compiled_lines(result: dict[str, Any]) -> list[str]:
     patch, volume = ("x".join(map(str, result[name])) for name in ("patch", "volume"))
+    again = ", rematerialised" if result["rematerialised"] else ""
     lines = [
-        f"compiled, not run. A batch of {result['batch']} x {patch}; scans of {volume}",
+        f"compiled, not run. A batch of {result['batch']} x {patch}{again}; scans of {volume}",
         "  job   kernels  GB moved  channels-first  collectives (blocking)  inner loops  workspace GB",
     ]
     for name, job in result["jobs"].items():

@@ -14,7 +14,7 @@ from jaxseg.models.heads import Outputs
 from jaxseg.optimizers import Adam, Optimizer
 from jaxseg.sampling import Augmentation, BaseASS, Sampler
 
-MACHINE = ("form", "pool_gb", "checkpoint_seconds")
+MACHINE = ("form", "rematerialise", "pool_gb", "checkpoint_seconds")
 """Settings of how the machine is used. They are no part of a run's plan, and may change when it is resumed."""
 _MOST_CHANNELS, _MOST_LAYERS, _MOST_PATCHES, _MOST_VOXELS = 4096, 64, 4096, 2**31
 
@@ -52,6 +52,8 @@ class Config:
     cleanup: Cleanup | None = None
     fit_sizes: bool = False
     """Take the sampler's patch and batch as upper limits, and lower them to suit the scans and the devices."""
+    rematerialise: bool | None = None
+    """Compute activations again for the gradients, rather than keep them. By default, if a card needs it."""
 
     def check(self) -> None:
         require(isinstance(self.network, Network), "network must be a jaxseg.models.Network")

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import jax
+
 from jaxseg.config import Config
 from jaxseg.data.task import Task
 from jaxseg.devices import runtime
@@ -10,8 +12,6 @@ from jaxseg.devices.parallel import Team, on_leader
 from jaxseg.errors import require
 from jaxseg.planning import sizing
 
-_STEP_SHARE = 0.5
-"""Of a device's memory."""
 _OVERLAP = 0.5
 
 
@@ -20,10 +20,15 @@ def resolve(
 ) -> tuple[Config, list[str]]:
     """`given` are the keys that the user set, which stand. `sided` are the axes that labels tell apart, and why."""
     reasons: list[str] = []
+    cards, batch = jax.devices(), config.sampler.batch
+    if config.fit_sizes and "sampler.batch" not in given and cards[0].platform != "cpu" and batch % len(cards):
+        reasons.append("The batch's limit is rounded up, to give every card the same work (fit_sizes).")
+        config = replace(config, sampler=replace(config.sampler, batch=batch + -batch % len(cards)))
     team = Team.for_batch(config.sampler.batch)
     if config.locator:
         own = [key.removeprefix("locator.config.") for key in given if key.startswith("locator.config.")]
-        first, reasons = resolve(config.locator.config, own, task, brains, sided)
+        first, why = resolve(config.locator.config, own, task, brains, sided)
+        reasons += why
         config = replace(config, locator=replace(config.locator, config=first))
 
     anatomy = sizing.anatomy(config.network, task)
@@ -35,7 +40,7 @@ def resolve(
         "lower network.widths",
     )
     if config.fit_sizes:
-        patch, batch = sizing.fit(config, brains, anatomy, len(team), _STEP_SHARE * memory)
+        patch, batch = sizing.fit(config, brains, anatomy, len(team), sizing.STEP_SHARE * memory)
         if (patch, batch) != (config.sampler.patch, config.sampler.batch):
             reasons.append("The patch and batch are lowered to fit the scans and the devices (fit_sizes).")
         config = replace(config, sampler=replace(config.sampler, patch=patch, batch=batch))

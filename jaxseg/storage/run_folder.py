@@ -25,7 +25,7 @@ class RunFolder:
         self.path = path
         self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
         self._plan, self._log, self._scores = path / "config.json", path / "metrics.jsonl", path / "validation.json"
-        self._spare_plan = path / ".config.json"
+        self._spare_plan, self._forms = path / ".config.json", path / "forms.json"
         self._board: Any = None
 
     @classmethod
@@ -65,6 +65,15 @@ class RunFolder:
             _write_json(self._spare_plan, plan)
             _write_json(self._plan, plan)
 
+    def forms(self) -> dict[str, str]:
+        """The form that the run has been trained in, by kind of card."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self._forms.read_bytes()))
+        return {}
+
+    def keep_form(self, card: str, form: str) -> None:
+        _write_json(self._forms, self.forms() | {card: form})
+
     @contextmanager
     def claimed(self, plan: Record) -> Iterator[None]:
         """Hold the folder against other processes, for the run that `plan` describes."""
@@ -89,7 +98,7 @@ class RunFolder:
         """Leave the folder free for another run."""
         for folder in (self.checkpoints, self.path / "tensorboard", self.path / "slices", self.path / _EARLIER):
             shutil.rmtree(folder, ignore_errors=True)
-        for file in (self._log, self._plan, self._spare_plan):
+        for file in (self._log, self._plan, self._spare_plan, self._forms):
             file.unlink(missing_ok=True)
 
     def records(self) -> list[Record]:

@@ -20,7 +20,7 @@ from jaxseg.storage import models, plans
 from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
 from jaxseg.storage.runs import Run
-from jaxseg.training import validation
+from jaxseg.training import pool, tuning, validation
 from jaxseg.training.loop import Loop, TooShort
 from jaxseg.training.pace import Pace
 from jaxseg.training.trainer import Trainer
@@ -115,12 +115,14 @@ def _train(
         # Training anew would overwrite the model, which is all that is left.
         on_leader(lambda: folder.finish_again(_score(models.load(folder.path, [config]), plan, val, folder)))
         return
-    with closing(Trainer(config, plan.task, train, team, val=val, seed=asked.seed, origin=origin)) as trainer:
+    steps = None if asked.minutes else asked.steps or config.epochs * config.sampler.epoch_steps(len(train))
+    budget = asked.minutes and 60 * asked.minutes
+    build = partial(Trainer, task=plan.task, train=train, team=team, val=val, seed=asked.seed, origin=origin)
+    window, length = pool.shape_for(config, train), lambda step_seconds: budget or steps * step_seconds
+    with closing(tuning.fastest(build, config, team, window, folder, length)) as trainer:
         if trainer.slots[0] < len(train):
             say(f"{trainer.slots[0]} of {len(train)} cases are held at a time (pool_gb); they take turns by epoch")
-        steps = None if asked.minutes else asked.steps or config.epochs * config.sampler.epoch_steps(len(train))
-        pace = Pace(trainer.epoch_steps, steps, asked.minutes and 60 * asked.minutes)
-        loop = Loop(trainer, folder, pace, started, seconds)
+        loop = Loop(trainer, folder, Pace(trainer.epoch_steps, steps, budget), started, seconds)
         loop.run(len(plan.stages))
         model = trainer.model()
     loop.log("final", dice=on_leader(lambda: _score(_deliver(model, plan, folder), plan, val, folder)))

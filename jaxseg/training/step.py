@@ -68,6 +68,11 @@ def norm_momentum(step: Array, limit: float) -> Array:
     return jnp.minimum(step / (step + 10), limit)
 
 
+def _costly(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Whether to keep an operation's result for the gradients, when the rest is computed again."""
+    return primitive.name.startswith(("conv_general", "dot_general", "reduce_sum", "psum"))
+
+
 @dataclass(frozen=True)
 class Stepper:
     config: Config
@@ -142,6 +147,8 @@ class Stepper:
             penalty = losses.kernel_penalty(apart(params), l1=config.l1, l2=config.l2)
             return loss + penalty, (statistics, loss, penalty, confusion)
 
+        if config.rematerialise:
+            objective = jax.checkpoint(objective, policy=_costly)
         gradients, (statistics, loss, penalty, confusion) = jax.grad(objective, has_aux=True)(variables["params"])
         # Each device differentiated the whole batch's loss, so each holds its own part times the device count.
         flat, unflatten = ravel_pytree(gradients)

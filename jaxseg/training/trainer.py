@@ -16,6 +16,7 @@ from jaxseg.inference import volume
 from jaxseg.inference.model import Model, Stage
 from jaxseg.models import Mode
 from jaxseg.ops import choose_dtype, choose_form
+from jaxseg.planning import sizing
 from jaxseg.sampling import Sampler
 from jaxseg.training import error_maps, pool, transfer
 from jaxseg.training.joined import apart, join_variables
@@ -37,6 +38,7 @@ class Trainer:
         slots: Sequence[int] | None = None,
     ) -> None:
         """`origin` is the model to fine-tune."""
+        config = sizing.within_memory(config, task, pool.shape_for(config, train), team)
         self.config, self.task, self.val, self.team, self._seed = config, task, val, team, seed
         self.slots = slots or on_leader(lambda: pool.slots_for(config, task, train, val, team))
         counts = np.sum([subject.class_counts for subject in train], 0)
@@ -150,6 +152,8 @@ class Trainer:
 
     def close(self) -> None:
         self.pool.close()
+        for name in ("state", "_teacher"):  # JAX's caches keep this object alive.
+            vars(self).pop(name, None)
         if "_validation_pool" in vars(self):
             self._validation_pool.close()
 

@@ -1,8 +1,13 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
 import pytest
 
 from jaxseg import config
 from jaxseg.data.phantoms import TASK
-from jaxseg.planning import sizing
+from jaxseg.devices.parallel import Team
+from jaxseg.planning import choices, sizing
 from tests import support
 
 BRATS, GB = [(140, 172, 136)], 1e9
@@ -40,6 +45,40 @@ def test_sizes_never_grow():
         (64,) * 3,
         1,
     )
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    monkeypatch.setattr(sizing, "anatomy", lambda *_: ANATOMY)
+
+    class Card(SimpleNamespace):
+        platform, process_index, local_hardware_id = "gpu", 0, 0
+
+    def cards(count, gb):
+        devices = [Card(memory_stats=lambda: {"bytes_limit": 0.75 * gb * GB})] * count
+        monkeypatch.setattr(jax, "devices", lambda: devices)
+        return Team(tuple(devices))
+
+    return cards
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "expected"), [(1, [], 4), (3, [], 6), (8, [], 8), (8, ["sampler.batch"], 4)]
+)
+def test_no_card_idles_unless_the_batch_was_set(cards, count, given, expected):
+    cards(count, 80)
+    assert choices.resolve(UNET, given, TASK, BRATS * 1000, {})[0].sampler.batch == expected
+
+
+@pytest.mark.parametrize(
+    ("gb", "setting", "again", "whole"),
+    [(24, None, False, True), (12.6, None, True, True), (12.6, False, False, False)],
+)
+def test_a_small_card_rematerialises_before_the_patch_shrinks(cards, gb, setting, again, whole):
+    team = cards(1, gb)
+    fitted, _ = choices.resolve(replace(UNET, rematerialise=setting), [], TASK, BRATS * 1000, {})
+    assert sizing.within_memory(fitted, TASK, (160, 192, 160), team).rematerialise == again
+    assert (fitted.sampler.patch == (128, 128, 128)) == whole
 
 
 def test_the_estimate_is_near_what_the_compiler_reserves():

@@ -21,12 +21,15 @@ pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 @pytest.mark.parametrize(
-    ("loss", "counts"), [("cross_entropy_and_region_dice", (1, 2, 4, 8)), ("generalised_dice", (4,))]
+    ("loss", "counts", "settings"),
+    [
+        ("cross_entropy_and_region_dice", (1, 2, 4, 8), ()),
+        ("generalised_dice", (4,), ("rematerialise=true", "form=folded")),
+    ],
 )
-def test_a_batch_of_ten_gives_the_same_loss_gradients_and_statistics_on_any_devices(loss, counts):
-    trainer = Trainer(
-        support.tiny("basass", "precision=float32", f"loss={loss}"), phantoms.TASK, support.subjects(), team(1)
-    )
+def test_a_batch_of_ten_gives_the_same_loss_gradients_and_statistics_on_any_devices(loss, counts, settings):
+    chosen = support.tiny("basass", "precision=float32", f"loss={loss}", *settings)
+    trainer = Trainer(chosen, phantoms.TASK, support.subjects(), team(1))
     stepper, variables, rng = trainer.stepper, trainer.variables(), np.random.default_rng(0)
     shape = (10, 8, 8, 8)
     image = np.float16(rng.normal(size=(*shape, 4)) * rng.uniform(0.5, 2, (10, 1, 1, 1, 1)))
