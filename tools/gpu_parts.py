@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxseg import config
@@ -55,7 +56,7 @@ def read_back(setup: jobs.Setup) -> bool:
 
         def middles(resident: Any, step: Any, stepper: Any = stepper) -> Any:
             key = jax.random.key(step)
-            batch, _ = stepper.sample(resident, len(subjects), key, Clock(key, step, np.float32(0)))
+            batch, _ = stepper.sample(resident, len(subjects), key, Clock(key, step, jnp.float32(0)))
             x, y, z = (side // 2 for side in batch.image.shape[1:4])
             return batch.image[:, x, y, z, 0], batch.image.max((1, 2, 3, 4))
 

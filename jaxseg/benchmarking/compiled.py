@@ -69,8 +69,10 @@ def absent_cards(target: str, count: int) -> Sequence[Any]:
 def _stand_in(shape: Shape) -> Subject:
     """A subject of this shape that takes no memory."""
     small = phantoms.subject(0)
-    arrays = {name: getattr(small, name) for name in ("image", "brain", "label")}
-    return replace(small, **{name: np.broadcast_to(x[0, 0, 0], (*shape, *x.shape[3:])) for name, x in arrays.items()})
+    image, brain, label = (
+        np.broadcast_to(x[0, 0, 0], (*shape, *x.shape[3:])) for x in (small.image, small.brain, small.label)
+    )
+    return replace(small, image=image, brain=brain, label=label)
 
 
 def _figures(program: Any) -> dict[str, Any]:

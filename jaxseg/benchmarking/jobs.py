@@ -168,7 +168,7 @@ def measure(setup: Setup, so_far: Callable[[dict[str, Any]], None] = lambda resu
     with runtime.memory_advice("lower --volume, --subjects or --set sampler.batch"):
         jobs = _Jobs(setup, config, team)
         by_name = {"step": jobs.step, "pass": jobs.whole_pass, "sampling": jobs.sampling, "epoch": jobs.epoch}
-        result = described(jobs.trainer, setup) | {"jobs": {}}
+        result: dict[str, Any] = described(jobs.trainer, setup) | {"jobs": {}}
         for name in setup.jobs:
             so_far(result)
             result["jobs"][name] = by_name[name]()

@@ -66,7 +66,7 @@ def setups(args: argparse.Namespace) -> list["Setup"]:
     from jaxseg.benchmarking.jobs import Setup
 
     volume, subjects = ((160, 192, 160), 171) if args.target else ((192, 192, 160), 4)
-    alike = tuple(args.jobs), tuple(args.volume or volume), args.subjects or subjects, args.repeats, args.trace
+    alike: Any = tuple(args.jobs), tuple(args.volume or volume), args.subjects or subjects, args.repeats, args.trace
     each = []
     for precision, form, devices in choices:
         chosen = [f"{key}={value}" for key, value in (("precision", precision), ("form", form)) if value]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -33,7 +34,7 @@ _NOISE = 0.02
 """Another form must beat the default by this share."""
 
 
-def candidates(platform: str) -> list[str]:
+def candidates(platform: str) -> list[Any]:
     """The default first. A CPU has a form of its own."""
     forms = [] if platform == "cpu" else ["folded", "direct", "plain"]
     return sorted(forms, key=lambda name: FORMS[name] is not choose_form("auto", platform))
