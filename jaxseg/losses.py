@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Integer
 
 from jaxseg.models.heads import Regions, members
@@ -150,9 +151,12 @@ SHIPPED: dict[str, Loss] = {
 
 def kernel_penalty(params: Any, *, l1: float, l2: float) -> Scalar:
     """l1 Σ|W| + l2 ΣW² over the parameters named "kernel", outside the layer named "classifier"."""
-    penalty = jnp.float32(0)
-    for path, weights in jax.tree.leaves_with_path(params):
-        names = [part.key for part in path]
-        if names[-1] == "kernel" and "classifier" not in names:
-            penalty += (l1 * jnp.abs(weights) + l2 * weights * weights).sum()
-    return penalty
+    if not (l1 or l2):
+        return jnp.float32(0)
+    paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
+    names = ([part.key for part in path] for path in paths)
+    counted = np.repeat(
+        [name[-1] == "kernel" and "classifier" not in name for name in names], list(map(np.size, leaves))
+    )
+    weights = ravel_pytree(leaves)[0]  # One sum, rather than one for every layer.
+    return jnp.where(counted, l1 * jnp.abs(weights) + l2 * weights * weights, 0).sum()

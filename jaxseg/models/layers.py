@@ -88,7 +88,7 @@ class Act(nn.Module):
             moments = mean + bias, variance
         scale, shift = self.affine(x.shape[mode.form.channel_axis], moments, mode)
         y = Rectified(x, scale, shift + bias * scale)
-        return y if self.lazy else mode.form.realise(y)
+        return mode.form.defer(y) if self.lazy else mode.form.realise(y)
 
     @nn.compact
     def affine(self, width: int, moments: tuple[Array, Array] | None, mode: Mode) -> tuple[Array, Array]:
@@ -106,12 +106,13 @@ class Act(nn.Module):
 
 def _moments(x: Array, mode: Mode, *, pooled: bool) -> tuple[Array, Array]:
     form = mode.form
-    sums = power_sums(form, x)
-    examples: Any = 1
     if pooled:
         real = jnp.ones(x.shape[form.axes.index("n")]) if mode.real is None else mode.real
-        sums, examples = mode.total(((sums * real[:, None]).sum(1), real.sum()))
-    mean, square = sums / (examples * math.prod(x.shape[axis] for axis in form.space_axes))
+        sums, examples = mode.total((power_sums(form, x, real), real.sum()))
+    else:
+        sums, examples = power_sums(form, x, None), 1
+    voxels = examples * math.prod(x.shape[axis] for axis in form.space_axes)
+    mean, square = (total / voxels for total in jnp.unstack(sums))
     return mean, jnp.maximum(square - mean * mean, 0)
 
 
@@ -152,7 +153,7 @@ class Conv(nn.Module):
         scale, shift = act.affine(self.width, None, mode)
         y = form.conv_joined(parts, kernel * scale, stencil, None, None)
         rectified = Rectified(y, jnp.ones(self.width), offset * scale + shift)
-        return rectified if self.lazy else form.realise(rectified)
+        return form.defer(rectified) if self.lazy else form.realise(rectified)
 
 
 ConvAct = partial(Conv, act=True, lazy=True)

@@ -51,8 +51,12 @@ def softmax(logits: Scores) -> Scores:
 
 @jax.custom_vjp
 def log_softmax(logits: Scores) -> Scores:
-    shifted = _shifted(logits)
-    return shifted - jnp.log(_total(jnp.exp(shifted)))
+    if len(logits) > FEW:
+        return jax.nn.log_softmax(logits, 0)
+    # Row by row, the largest is used only once for a voxel, and so is not stored.
+    rows = jnp.unstack(logits)
+    largest = reduce(jnp.maximum, rows)
+    return logits - (largest + jnp.log(reduce(jnp.add, (jnp.exp(row - largest) for row in rows))))
 
 
 log_softmax.defvjp(

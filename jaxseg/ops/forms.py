@@ -4,19 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from jaxseg.ops.seam import ONES, TWOS, Factors, Features, Form, Kernel, Stencil
+from jaxseg.ops.seam import ONES, TWOS, Factors, Features, Form, Kernel, Rectified, Stencil
 
 Padding = Sequence[tuple[int, int]]
 
-# Repeating a row and sliding three taps over it touches two coarse voxels: [coarse tap, output phase, fine tap].
-_PHASE_TAPS = np.array([[[1, 1, 0], [1, 0, 0]], [[0, 0, 1], [0, 1, 1]]], np.float32)
 _PHASES_PAY = 16**3
 """On fewer coarse voxels than this, the phases' larger kernel and border cost more than they save."""
+_JOINING_PAYS = 2**22
+"""Up to this many features stay in a card's cache, and joining them costs less than launching more convolutions."""
 
 
 def _same(kernel: Kernel, dilation: int = 1) -> Padding:
@@ -36,6 +37,14 @@ def _lax_conv(x: Array, kernel: Kernel, padding: Padding, dilation: int = 1, str
     )
 
 
+def _concatenated(
+    form: Form, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array | None, plus: Array | None
+) -> Array:
+    first, *others = map(form.realise, parts)
+    joined = jnp.concatenate([form.repeat(first, stencil.up), *others], -1)
+    return form.conv(joined, kernel, replace(stencil, up=ONES), bias, plus)
+
+
 @dataclass(frozen=True)
 class Plain(Form):
     """Each operation as its definition states it: the reference for the other forms."""
@@ -47,9 +56,7 @@ class Plain(Form):
     def conv_joined(
         self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array | None, plus: Array | None
     ) -> Array:
-        first, *others = map(self.realise, parts)
-        joined = jnp.concatenate([self.repeat(first, stencil.up), *others], -1)
-        return self.conv(joined, kernel, replace(stencil, up=ONES), bias, plus)
+        return _concatenated(self, parts, kernel, stencil, bias, plus)
 
     def max_pool(self, x: Array, factors: Factors = TWOS) -> Array:
         return lax.reduce_window(x, -np.inf, lax.max, (1, *factors, 1), (1, *factors, 1), "VALID")
@@ -63,49 +70,85 @@ class Plain(Form):
 
 @dataclass(frozen=True)
 class Direct(Form):
-    """`lax`'s convolution, with the exact savings round it."""
+    """`lax`'s convolution, with those exact savings that need no extra sweep over the features."""
 
     def linear(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
-        if stencil.down != ONES:
-            x, kernel = self.to_channels(x, stencil.down), kernel.reshape(1, 1, 1, -1, kernel.shape[-1])
-        elif stencil.up != ONES:
-            if kernel.shape[:3] == ONES:
-                return self.repeat(self.linear(x, kernel, Stencil()), stencil.up)
-            three_taps = all(side == 3 for side, factor in zip(kernel.shape[:3], stencil.up, strict=True) if factor > 1)
-            if three_taps and stencil.dilation == 1 and math.prod(x.shape[1:4]) >= _PHASES_PAY:
-                return self._by_phases(x, kernel, stencil.up)
-            x = self.repeat(x, stencil.up)
-        return self._correlate(x, kernel, _same(kernel, stencil.dilation), stencil.dilation)
+        if stencil.up == ONES:
+            return self._correlate(x, kernel, stencil)
+        if kernel.shape[:3] == ONES:
+            return self.repeat(self._correlate(x, kernel, Stencil()), stencil.up)
+        three_taps = all(side == 3 for side, factor in zip(kernel.shape[:3], stencil.up, strict=True) if factor > 1)
+        if three_taps and stencil.dilation == 1 and math.prod(x.shape[1:4]) >= _PHASES_PAY:
+            return self._by_phases(x, kernel, stencil.up)
+        return self._correlate(self.repeat(x, stencil.up), kernel, replace(stencil, up=ONES))
+
+    def conv_joined(
+        self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array | None, plus: Array | None
+    ) -> Array:
+        size = math.prod(parts[-1].shape[:4]) * kernel.shape[3]
+        if len(parts) > 1 and size <= _JOINING_PAYS:
+            return _concatenated(self, parts, kernel, stencil, bias, plus)
+        return super().conv_joined(parts, kernel, stencil, bias, plus)
+
+    def defer(self, x: Rectified) -> Array:
+        return self.realise(x)
+
+    def sums(self, a: Array, b: Array) -> Float[Array, "2 batch channel"]:
+        return _sums(a, b, None, 1)
+
+    def batch_sums(self, a: Array, b: Array, weights: Array | None = None) -> Float[Array, "2 channel"]:
+        return _sums(a, b, weights, 0)
 
     def _by_phases(self, x: Array, kernel: Kernel, factors: Factors) -> Array:
         """Three taps over repeated voxels are two on the coarse grid, for each phase. The outermost are surplus."""
-        sides = zip(kernel.shape[:3], factors, strict=True)
-        taps = [_PHASE_TAPS if factor > 1 else np.eye(side, dtype=np.float32)[:, None] for side, factor in sides]
-        phases = jnp.einsum("api,bqj,crk,ijkmo->abcmpqro", *taps, kernel, precision="highest")
-        y = self._correlate(x, phases.reshape(*phases.shape[:4], -1), _same(kernel), 1)
-        return self.to_space(y, factors)[:, *(slice(1, -1) if factor > 1 else slice(None) for factor in factors)]
+        padding = _same(kernel)
+        for axis in np.flatnonzero(np.array(factors) > 1):
+            ahead, behind = ([ends if other == axis else (0, 0) for other in range(5)] for ends in ((1, 0), (0, 1)))
+            kernel = jnp.pad(kernel, ahead) + jnp.pad(kernel, behind)
+        # These four sums of neighbouring taps belong to the second phase and the first in turn.
+        split = [size for axis, factor in enumerate(factors) for size in (kernel.shape[axis] // factor, factor)]
+        phases = jnp.flip(kernel.reshape(*split, *kernel.shape[3:]), (1, 3, 5)).transpose(0, 2, 4, 6, 1, 3, 5, 7)
+        y = self.to_space(_lax_conv(x, lax.collapse(phases, 4, 8), padding), factors)
+        return y[:, *(slice(1, -1) if factor > 1 else slice(None) for factor in factors)]
 
-    def _correlate(self, x: Array, kernel: Kernel, padding: Padding, dilation: int) -> Array:
-        return _lax_conv(x, kernel, padding, dilation)
+    def _correlate(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
+        return _lax_conv(x, kernel, _same(kernel, stencil.dilation), stencil.dilation, stencil.down)
+
+
+def _sums(a: Array, b: Array, weights: Array | None, first_axis: int) -> Array:
+    """Σa and Σab as one reduction, of which XLA makes two kernels rather than three."""
+    terms = [a.astype(jnp.float32), a.astype(jnp.float32) * b]
+    if a is b:
+        # But only plain sums fuse into whatever computes the features, so they take the first of the two rounds.
+        run = math.gcd(math.prod(a.shape[1:4]), 1 << math.isqrt(a.size // a.shape[-1]).bit_length())
+        terms = [term.reshape(len(a), -1, run, a.shape[-1]).sum(2) for term in terms]
+    if weights is not None:
+        terms = [jax.vmap(jnp.multiply)(term, weights) for term in terms]
+    axes, zeros = range(first_axis, terms[0].ndim - 1), [np.float32(0)] * 2
+    return jnp.stack(lax.reduce(terms, zeros, lambda p, q: [p[0] + q[0], p[1] + q[1]], axes))
 
 
 @dataclass(frozen=True)
 class Folded(Direct):
-    """Narrow layers treat neighbours along z as extra channels, to fill a matrix unit.
+    """Narrow layers treat neighbours as extra channels, to fill a matrix unit.
 
-    The fold is a reshape that moves nothing in memory, so features in effect stay folded between layers.
+    With channels last, folding z into them moves nothing in memory.
     """
 
     lanes: int = 32
 
-    def _correlate(self, x: Array, kernel: Kernel, padding: Padding, dilation: int) -> Array:
+    def _correlate(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
         taps, inputs, outputs = kernel.shape[2:]
+        if stencil.down[2] > 1:
+            x, kernel = x.reshape(*x.shape[:3], -1, taps * inputs), lax.collapse(kernel, 2, 4)[:, :, None]
+            return super()._correlate(x, kernel, replace(stencil, down=(*stencil.down[:2], 1)))
         fold = int(np.gcd(x.shape[3], 1 << max(self.lanes // max(inputs, outputs), 1).bit_length() - 1))
-        if fold == 1 or dilation != 1 or taps not in (1, 3):
-            return _lax_conv(x, kernel, padding, dilation)
+        if fold == 1 or stencil.dilation != 1 or taps not in (1, 3):
+            return super()._correlate(x, kernel, stencil)
         block, source, target, tap = np.ogrid[:taps, :fold, :fold, :taps]
-        band = ((block - taps // 2) * fold + source - target == tap - taps // 2).astype(np.float32)
-        wide = jnp.einsum("bstk,xykio->xybsito", band, kernel, precision="highest")
+        band = (block - taps // 2) * fold + source - target == tap - taps // 2
+        # A matrix product would be three kernels more. The axes are x, y, block, source, in, target, tap, out.
+        wide = jnp.where(band[:, :, None, :, :, None], kernel.swapaxes(2, 3)[:, :, None, None, :, None], 0).sum(6)
         wide = wide.reshape(*kernel.shape[:3], fold * inputs, fold * outputs)
-        y = _lax_conv(x.reshape(*x.shape[:3], -1, fold * inputs), wide, padding)
+        y = super()._correlate(x.reshape(*x.shape[:3], -1, fold * inputs), wide, stencil)
         return y.reshape(*y.shape[:3], -1, outputs)

@@ -77,6 +77,10 @@ class Form:
     def realise(self, x: Features) -> Array:
         return affine_relu(self, *x) if isinstance(x, Rectified) else x
 
+    def defer(self, x: Rectified) -> Features:
+        """What convolutions are handed. A form that would store it anyway does so now, once for all its readers."""
+        return x
+
     def linear(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
         """The bare cross-correlation."""
         raise NotImplementedError
@@ -103,6 +107,13 @@ class Form:
         """Σa and Σab over space, in float32."""
         terms = a.astype(jnp.float32), a.astype(jnp.float32) * b
         return jnp.stack([self.leave(term.sum(self.space_axes, keepdims=True))[:, 0, 0, 0] for term in terms])
+
+    def batch_sums(
+        self, a: Array, b: Array, weights: Float[Array, " batch"] | None = None
+    ) -> Float[Array, "2 channel"]:
+        """`sums`, added up over the batch."""
+        sums = self.sums(a, b)
+        return (sums if weights is None else sums * weights[:, None]).sum(1)
 
     def max_pool(self, x: Array, factors: Factors = TWOS) -> Array:
         """Voxels that tie share the gradient."""
@@ -177,12 +188,18 @@ def _max_pool(form: Form, factors: Factors, x: Array) -> Array:
     return reduce(jnp.maximum, form._corners(x, factors))
 
 
-def _max_pool_backward(form: Form, factors: Factors, x: Array, cotangent: Array) -> tuple[Array]:
+def _max_pool_forward(form: Form, factors: Factors, x: Array) -> tuple[Array, tuple[Array, ...]]:
     # XLA may carry bfloat16 values unrounded in some places and not others, and then none would equal the largest.
     x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
     largest = _max_pool(form, factors, x)
     ties = sum((corner == largest).astype(x.dtype) for corner in form._corners(x, factors))
+    largest, ties = lax.optimization_barrier((largest, ties))  # Both from one sweep.
+    return largest, (x, largest, ties)
+
+
+def _max_pool_backward(form: Form, factors: Factors, saved: tuple[Array, ...], cotangent: Array) -> tuple[Array]:
+    x, largest, ties = saved
     return (jnp.where(x == _repeat(form, factors, largest), _repeat(form, factors, cotangent / ties), 0),)
 
 
-_max_pool.defvjp(lambda form, factors, x: (_max_pool(form, factors, x), x), _max_pool_backward)
+_max_pool.defvjp(_max_pool_forward, _max_pool_backward)

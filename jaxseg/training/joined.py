@@ -46,3 +46,11 @@ def apart(tree: Any) -> Any:
         return isinstance(node, Joined)
 
     return jax.tree.map(lambda node: node.tree() if is_joined(node) else node, tree, is_leaf=is_joined)
+
+
+def for_layers(tree: Any) -> Any:
+    """`apart`, with biases and the like gathered in one kernel first. XLA would fetch many with a kernel each."""
+    leaves, structure = jax.tree.flatten(apart(tree))
+    short = [leaf for leaf in leaves if leaf.ndim < 2]
+    gathered = iter(jax.lax.optimization_barrier(join(short)).tree() if short else ())
+    return jax.tree.unflatten(structure, [next(gathered) if leaf.ndim < 2 else leaf for leaf in leaves])

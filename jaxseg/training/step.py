@@ -22,7 +22,7 @@ from jaxseg.sampling import Clock
 from jaxseg.sampling.resident import Resident
 from jaxseg.sampling.sampler import Batch
 from jaxseg.training import averaging
-from jaxseg.training.joined import apart, join, join_variables
+from jaxseg.training.joined import apart, for_layers, join, join_variables
 
 
 class Tally(NamedTuple):
@@ -144,15 +144,19 @@ class Stepper:
             )
             statistics = dict(statistics)
             loss, confusion = self._score(logits, batch, statistics.pop(SIDE_LOGITS, ()))
-            penalty = losses.kernel_penalty(apart(params), l1=config.l1, l2=config.l2)
-            return loss + penalty, (statistics, loss, penalty, confusion)
+            return loss, (statistics, confusion)
 
         if config.rematerialise:
             objective = jax.checkpoint(objective, policy=_costly)
-        gradients, (statistics, loss, penalty, confusion) = jax.grad(objective, has_aux=True)(variables["params"])
+        weights, unflatten = ravel_pytree(variables["params"])
+        penalty, of_penalty = jax.value_and_grad(
+            lambda weights: losses.kernel_penalty(apart(unflatten(weights)), l1=config.l1, l2=config.l2)
+        )(weights)
+        (loss, (statistics, confusion)), gradients = jax.value_and_grad(objective, has_aux=True)(
+            for_layers(variables["params"])
+        )
         # Each device differentiated the whole batch's loss, so each holds its own part times the device count.
-        flat, unflatten = ravel_pytree(gradients)
-        flat = parallel.mean(flat)
+        flat = parallel.mean(ravel_pytree(gradients)[0]) + of_penalty
         norm, centres = jnp.linalg.norm(flat), jnp.zeros(self.classes)
         return (
             unflatten(flat),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxseg.ops import FORMS, choose_form
+from jaxseg.ops import FORMS, choose_form, forms
 from jaxseg.ops.seam import ONES, TWOS, Stencil
 
 THICK = (1, 2, 2)
@@ -52,6 +52,7 @@ OPS = {
     "up in a plane": ((1, 4, 32, 32, 2), 3, conv(up=THICK), lambda x, w: lax_conv(repeat(x, THICK), w)),
     "pointwise up": ((2, 3, 2, 4, 3), 1, conv(up=TWOS), lambda x, w: lax_conv(repeat(x), w)),
     "merge": ((1, 16, 16, 16, 4), 3, merge, lambda x, w: lax_conv(repeat(x), w)),
+    "small merge": ((2, 3, 2, 4, 4), 3, merge, lambda x, w: lax_conv(repeat(x), w)),
     "max": ((2, 4, 6, 8, 3), 1, lambda f, x, w: f.max_pool(x), lambda x, w: pool(x, -np.inf, lax.max)),
     "max in a plane": (
         (2, 3, 6, 8, 3),
@@ -66,7 +67,8 @@ OPS = {
 
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("op", OPS)
-def test_values_and_gradients_match_lax(op, name):
+def test_values_and_gradients_match_lax(op, name, monkeypatch):
+    monkeypatch.setattr(forms, "_JOINING_PAYS", 16**3)
     shape, side, fast, reference = OPS[op]
     form, rng = FORMS[name], np.random.default_rng(0)
     # Distinct values that bfloat16 holds exactly, so that no rounding makes a tie in a max-pool.
@@ -103,8 +105,17 @@ def test_a_tie_in_a_max_pool_passes_the_gradient_once(name):
 @pytest.mark.parametrize("name", FORMS)
 def test_sums_over_space_of_a_large_volume(name):
     form, (x, y) = FORMS[name], np.random.default_rng(0).random((2, 2, 44, 48, 48, 3), np.float32)
-    got = form.sums(form.enter(x), form.enter(y))
-    np.testing.assert_allclose(got, np.sum([x, x * y], (2, 3, 4), float), rtol=1e-5)
+    weights = np.float32([0.5, 0])
+
+    @jax.jit
+    def sums(a, b):
+        a, b = form.enter(a), form.enter(b)
+        return [(form.sums(a, other), form.batch_sums(a, other, weights)) for other in (a, b)]
+
+    for (each, together), other in zip(sums(x, y), (x, y), strict=True):
+        expected = np.sum([x, x * other], (2, 3, 4), float)
+        np.testing.assert_allclose(each, expected, rtol=1e-5)
+        np.testing.assert_allclose(together, weights @ expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
