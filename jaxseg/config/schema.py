@@ -29,7 +29,7 @@ class Config:
     l2: float = 5e-3
     epochs: int = 50
     mirror: bool = False
-    """Mirror the batch left to right on half of the steps."""
+    """Add axis 0 to the augmentation's flips, or have that flip alone if there is no augmentation."""
     locator: "Locator | None" = None
     """A first network that finds the lesion's box, making this the second of a cascade."""
     train_fraction: float = 0.6
@@ -89,6 +89,12 @@ class Config:
             require(self.locator.length > 0, "locator.length must be above 0")
             require(not self.locator.config.locator, "a cascade has two networks, so a locator cannot have a locator")
             self.first_stage().check()
+
+    def augmentation_with_mirror(self) -> Augmentation | None:
+        if not self.mirror:
+            return self.augmentation
+        others = self.augmentation or Augmentation.nothing()
+        return replace(others, flips=tuple({0, *others.flips}))
 
     def first_stage(self) -> "Config":
         """The locator's config, with its length, its use of the machine and any augmentation taken from this one."""

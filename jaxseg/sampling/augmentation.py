@@ -1,7 +1,7 @@
 """Random changes to a batch, made on the device inside the step."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Literal
 
 import jax
@@ -13,8 +13,21 @@ from jaxseg.data.task import Spacing
 from jaxseg.devices import parallel
 from jaxseg.errors import require
 from jaxseg.sampling import intensity
+from jaxseg.sampling.fusion import settle
 from jaxseg.sampling.resident import Resident, Warp
 from jaxseg.sampling.sampler import Batch, Clock, Sampler
+
+_SHADES = (
+    "contrast",
+    "brightness",
+    "gamma",
+    "noise",
+    "blur",
+    "bias_field",
+    "lesion_contrast",
+    "class_contrast",
+    "channel_dropout",
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,10 @@ class Augmentation:
             require(isinstance(value, tuple | list | str) or 0 <= value <= most, f"{name} must be from 0 to {most}")
         require(set(self.flips) <= {0, 1, 2}, "flips may hold the axes 0, 1 and 2")
 
+    @classmethod
+    def nothing(cls) -> "Augmentation":
+        return cls(flips=(), rotation=0, scaling=0, **dict.fromkeys(_SHADES, 0))  # type: ignore[arg-type]
+
     def matrix(self, key: PRNGKeyArray, spacing: Spacing) -> Float[Array, "3 3"]:
         """From a step in a patch to a step in its scan. Rotations are rigid in millimetres, not in voxels."""
         coin, zoom, angles, sides = jnp.split(jax.random.uniform(key, (8,), minval=-1), [1, 2, 5])
@@ -60,7 +77,7 @@ class Augmentation:
         for axis, angle in enumerate(angles * warped * np.radians(self.rotation)):
             turn = np.cross(np.eye(3), np.eye(3)[axis])
             rotation = np.eye(3) + jnp.sin(angle) * turn + (1 - jnp.cos(angle)) * (turn @ turn)
-            matrix = jnp.matmul(rotation, matrix, precision="highest")
+            matrix = reduce(jnp.add, (rotation[:, k, None] * matrix[k] for k in range(3)))  # Fuses, unlike `@`.
         return matrix * (1 + self.scaling) ** (zoom * warped) * np.divide.outer(spacing, spacing).T
 
     def shade(
@@ -71,16 +88,17 @@ class Augmentation:
         stripped: bool = True,
     ) -> Float[Array, "x y z channel"]:
         """One patch with its intensities changed. What is outside the brain stays 0."""
-        x = jnp.moveaxis(image, -1, 0).astype(jnp.float32)
-        channels, brain = len(x), intensity.tissue(x)
+        x = settle(jnp.moveaxis(image, -1, 0))
+        channels, brain, stored = len(x), settle(intensity.tissue(x)), jnp.promote_types(x.dtype, jnp.float16)
+        x = x.astype(jnp.float32)
         drawing, noising = jax.random.split(key)
-        draws = jax.random.uniform(drawing, (22, channels, 1, 1, 1), minval=-1)
+        draws = settle(jax.random.uniform(drawing, (22, channels, 1, 1, 1), minval=-1))
         chosen = abs(draws[:6]) < self.chance
         blur, noise, gamma, contrast, brightness = chosen[:5] * draws[6:11]
         if self.lesion_contrast or self.class_contrast:
             faded = draws[18, 0] > 0
             whole = faded * self.lesion_contrast * (3 * draws[19] - 1) / 4
-            gain = intensity.lesion_gain(label, whole, faded * self.class_contrast, draws[20:])
+            gain = intensity.lesion_gain(label, whole, faded * self.class_contrast, draws[20:], stored)
             if stripped:
                 x *= gain
             else:
@@ -88,7 +106,7 @@ class Augmentation:
                 healthy = intensity.mean_within(x, brain & (label == 0))
                 x = healthy + (x - healthy) * gain
         if self.blur:
-            x = intensity.blur(x, self.blur * blur)
+            x = intensity.blur(x, self.blur * blur, self.blur, stored)
         if self.bias_field:
             x = intensity.bias_field(x, self.bias_field * chosen[5] * draws[11:17])
         if self.gamma:
@@ -99,7 +117,7 @@ class Augmentation:
         if self.channel_dropout and channels > 1:
             blanked = jnp.floor(abs(draws[17, 0]) * channels / self.channel_dropout)
             brain &= jnp.arange(channels)[:, None, None, None] != blanked
-        return jnp.moveaxis(jnp.where(brain, x, 0), 0, -1)
+        return jnp.moveaxis(settle(jnp.where(brain, x, 0)), 0, -1)
 
     def sample(
         self,
@@ -114,8 +132,11 @@ class Augmentation:
         """`sampler.sample`, augmented alike on any number of devices. `stripped` scans hold the brain alone."""
         drawing, warping, shading = jax.random.split(key, 3)
         matrices = jax.vmap(lambda key: self.matrix(key, spacing))(jax.random.split(warping, sampler.batch))
-        linear = self.interpolation == "linear" and bool(self.rotation or self.scaling)
-        batch, centres = sampler.sample(resident, slots, drawing, clock, Warp(matrices, linear))
+        turned = self.chance and (self.rotation or self.scaling)
+        warp = Warp(matrices, self.interpolation == "linear", None if turned else tuple(sorted(set(self.flips))))
+        batch, centres = sampler.sample(resident, slots, drawing, clock, warp)
+        if not any(getattr(self, name) for name in _SHADES):
+            return batch, centres
         places = parallel.rank() * len(batch.image) + jnp.arange(len(batch.image))
         keys = jax.vmap(jax.random.fold_in, (None, 0))(shading, places)
         image = jax.vmap(partial(self.shade, stripped=stripped))(keys, batch.image, batch.label)

@@ -1,14 +1,18 @@
 """What scanners do to intensities. Images are standardised and channels first, with settings for each channel."""
 
+import math
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Integer, PRNGKeyArray
 
 from jaxseg.data.task import IGNORED
+from jaxseg.sampling.fusion import settle
 
 Image = Float[Array, "channel x y z"]
 Setting = Float[Array, "channel 1 1 1"]
@@ -25,12 +29,27 @@ def mean_within(image: Image, voxels: Bool[Array, "x y z"]) -> Setting:
     return jnp.where(voxels, image, 0).sum((1, 2, 3), keepdims=True) / jnp.maximum(voxels.sum(), 1)
 
 
-def blur(image: Image, deviation: Setting) -> Image:
-    """A Gaussian, weighted over the voxels that the image has. Each product also moves its axis to the end."""
-    for side in image.shape[1:]:
-        at = np.arange(side, dtype=np.float32)
-        weights = jnp.exp(-0.5 * jnp.minimum((at - at[:, None]) ** 2 / (deviation[..., 0] ** 2 + 1e-6), 60))
-        image = jnp.einsum("cxyz,cxa->cyza", image, weights / weights.sum(1, keepdims=True))
+def blur(image: Image, deviation: Setting | np.ndarray, most: float, stored: DTypeLike = jnp.float32) -> Image:
+    """A Gaussian of a deviation up to `most`, weighted over the voxels that the image has.
+
+    It takes a sweep for each axis, and is kept as `stored` between them.
+    """
+    reach = math.ceil(3 * most)
+    weights = {step: math.e ** (-0.5 * step**2 / (deviation**2 + 1e-6)) for step in range(1, reach + 1)}
+
+    def sweep(padded: Any, axis: int) -> Any:
+        def moved(step: int) -> Any:
+            return padded[*[slice(None)] * axis, reach + step : padded.shape[axis] - reach + step].astype(np.float32)
+
+        return sum((weight * (moved(-step) + moved(step)) for step, weight in weights.items()), moved(0))
+
+    # A CPU does not vectorise what it pads along the last axis, so that axis goes first, while there is nothing to do.
+    image = settle(image.astype(stored))
+    for axis in (3, 2, 1):
+        along = np.arange(4) == axis
+        margins, line = np.outer(along, (reach, reach)), np.ones(np.where(along, image.shape, 1))
+        padded = lax.optimization_barrier(jnp.pad(image.astype(stored), margins))
+        image = sweep(padded, axis) * (1 / sweep(np.pad(line, margins), axis))
     return image
 
 
@@ -45,15 +64,19 @@ def gamma(image: Image, power: Setting) -> Image:
     """A power curve that keeps the brain's mean intensity, and the slope there. Below black it is a straight line."""
     signal = 1 - image / BLACK
     bright = jnp.maximum(signal, 1e-3)
-    return -BLACK * ((jnp.exp(power * jnp.log(bright)) - 1) / power + signal - bright)
+    return -BLACK * ((jnp.exp(power * jnp.log(bright)) - 1) * (1 / power) + signal - bright)
 
 
-def lesion_gain(label: Integer[Array, "x y z"], whole: Setting, by_class: Setting, draws: Array) -> Image:
+def lesion_gain(
+    label: Integer[Array, "x y z"], whole: Setting, by_class: Setting, draws: Array, stored: DTypeLike
+) -> Image:
     """1 outside and 1 + `whole` ± `by_class` in lesions, with a soft edge. `draws` holds two uniform draws."""
     # The fractional parts of a·k + b are pairwise independent for random a and b, however many classes k there are.
     line = draws[0] * label + draws[1]
     change = whole + by_class * (2 * (line - jnp.floor(line)) - 1)
-    return 1 + blur(jnp.where((label > 0) & (label != IGNORED), change, 0), jnp.ones_like(whole))
+    return 1 + blur(
+        jnp.where((label > 0) & (label != IGNORED), change, 0), np.ones((1, 1, 1, 1), np.float32), 1, stored
+    )
 
 
 def white_noise(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:

@@ -4,9 +4,6 @@ Slots are dealt to the devices in turn: slot s is row s // devices of device s %
 same draws, and the one that holds a slot supplies what is read from it.
 """
 
-import itertools
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
@@ -19,6 +16,8 @@ from jaxtyping import Array, Bool, Float, Float16, Int, UInt8, UInt32
 
 from jaxseg.data.task import Shape
 from jaxseg.devices import parallel
+from jaxseg.sampling import reading
+from jaxseg.sampling.fusion import settle
 
 
 class Scans(NamedTuple):
@@ -36,8 +35,10 @@ class Survey(NamedTuple):
     """Bit k marks the voxels of set k, unless there are `sources`."""
     acceptance: Float16[Array, "row x y z"] | None
     sizes: Float[Array, "row set"]
+    mass: Float[Array, "row set"]
+    """Acceptance summed over each set's voxels."""
     planes: Float[Array, "row set x"]
-    """Acceptance summed over each set's voxels in each plane."""
+    """The same, in each plane."""
     notes: Any = None
     """Anything else that the sampler wants at hand when it draws."""
     sources: Int[Array, "row set"] | None = None
@@ -56,6 +57,8 @@ class Warp:
     """From a step away from a patch's middle to a step in its scan."""
     linear: bool = field(metadata={"static": True})
     """Interpolate images. Otherwise, and for labels always, the nearest voxel is read."""
+    only_flips: tuple[int, ...] | None = field(default=None, metadata={"static": True})
+    """If the matrices do no more than reverse axes: those that they may."""
 
 
 class Draws(NamedTuple):
@@ -64,8 +67,10 @@ class Draws(NamedTuple):
     warp: Warp | None = None
 
 
-def locate(slot: Array) -> tuple[Array, Array]:
+def locate(slot: Array) -> tuple[Array, Array | np.ndarray]:
     """A slot's row, and whether this device holds it."""
+    if parallel.size() == 1:
+        return slot, np.full(slot.shape, True)
     return slot // parallel.size(), slot % parallel.size() == parallel.rank()
 
 
@@ -82,41 +87,33 @@ def corner(centre: Array, side: Array | int) -> Array:
     return centre - (side - 1) // 2
 
 
-def _read(rows: Array, slot: Array, at: Sequence[Array]) -> Array:
-    """The voxels at these places along x, y and z; zero outside the window, and for another device's slot."""
-    row, keep = locate(slot)
-    for places, side in zip(at, rows.shape[1:4], strict=True):
-        keep &= (places >= 0) & (places < side)
-    values = rows.at[(row, *at)].get(mode="clip", wrap_negative_indices=False)
-    keep = jnp.broadcast_to(jnp.expand_dims(keep, range(3, values.ndim)), values.shape)
-    return lax.select(keep, values, jnp.zeros_like(values))
-
-
-def _interpolate(rows: Array, slot: Array, at: Sequence[Array]) -> Array:
-    below, total = [jnp.floor(places) for places in at], jnp.float32(0)
-    for step in itertools.product((0, 1), repeat=3):
-        near = [low + up for low, up in zip(below, step, strict=True)]
-        weight: Any = math.prod(1 - abs(places - whole) for places, whole in zip(at, near, strict=True))
-        total += weight[..., None] * _read(rows, slot, [whole.astype(jnp.int32) for whole in near])
-    return total.astype(rows.dtype)
-
-
 def cut(rows: Array, draws: Draws, patch: Shape) -> Array:
     """The patches that this device holds; zero where they overhang, and for other devices' slots."""
-    steps, middle = np.ix_(*(np.arange(side, dtype=np.int32) for side in patch)), (np.array(patch, np.float32) - 1) / 2
+    flips = draws.warp.only_flips if draws.warp else ()
 
-    def one(slot: Array, centre: Array, warp: Warp | None) -> Array:
-        start = corner(centre, jnp.array(patch))
-        if warp is None:
-            return _read(rows, slot, [start[axis] + steps[axis] for axis in range(3)])
-        at: list[Any] = [
-            sum((warp.matrix[a, b] * (steps[b] - middle[b]) for b in range(3)), start[a] + middle[a]) for a in range(3)
-        ]
-        if warp.linear and jnp.issubdtype(rows.dtype, jnp.floating):
-            return _interpolate(rows, slot, at)
-        return _read(rows, slot, [jnp.floor(places + 0.5).astype(jnp.int32) for places in at])
+    def one(slot: Array, centre: Array, warp: Any) -> Array:
+        row, start = locate(slot)[0], corner(centre, jnp.array(patch))
+        if flips is None:
+            read = reading.linear if warp.linear and jnp.issubdtype(rows.dtype, jnp.floating) else reading.nearest
+            return read(rows, row, reading.places(start, warp.matrix, patch))
+        values = reading.block(rows, row, start, patch)
+        for axis in flips:
+            values = jnp.where(warp.matrix[axis, axis] < 0, jnp.flip(values, axis), values)
+        return values
 
-    return jax.vmap(one)(*draws)
+    def one_if_held(draw: Draws) -> Array:
+        nothing = jnp.zeros((*patch, *rows.shape[4:]), rows.dtype)
+        return lax.cond(locate(draw.slot)[1], lambda: settle(one(*settle(draw))), lambda: nothing)
+
+    def all_at_once() -> Array:
+        # Other devices' patches all read one corner of a scan, which stays in the cache.
+        own = jax.tree.map(lambda values: _if_held(values, draws.slot), draws)
+        return _if_held(jax.vmap(one)(*own), draws.slot)
+
+    if flips is None and parallel.size() == 1:
+        return all_at_once()
+    # A CPU skips others' patches, and slices fastest one at a time. A card would stall at each branch.
+    return lax.platform_dependent(cpu=lambda: lax.map(one_if_held, draws), default=all_at_once)
 
 
 def _deal(held: Array) -> Array:

@@ -84,9 +84,9 @@ class Batch(NamedTuple):
     """0 for the fillers that even out the devices' shares."""
 
 
-def choose(key: PRNGKeyArray, weights: Array) -> Array:
-    """An index along the last axis, in proportion to `weights`."""
-    return jax.random.categorical(key, jnp.log(weights))
+def _choose(weights: Array, gumbel: Array) -> Array:
+    """An index in proportion to `weights`, given at least as much Gumbel noise."""
+    return jnp.argmax(gumbel[: len(weights)] + jnp.log(weights))
 
 
 def _bit(bits: Array, k: Array) -> Array:
@@ -176,12 +176,12 @@ class Sampler:
             counts, planes = lax.map(lambda source: by_plane(_set(source, bits, volume.label, volume.brain)), sources)
         else:
             sources, (counts, planes) = None, map(jnp.stack, zip(*map(by_plane, marked), strict=True))
-        return Survey(bits, acceptance, counts.sum(1), planes, self.notes(volume), sources)
+        return Survey(bits, acceptance, counts.sum(1), planes.sum(1), planes, self.notes(volume), sources)
 
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
         """A whole batch's centres from the first `slots` slots, the same on any number of devices."""
         survey = resident.survey
-        sizes, mass = (parallel.interleave(table)[:slots] for table in (survey.sizes, survey.planes.sum(-1)))
+        sizes, mass = (parallel.interleave(table)[:slots] for table in (survey.sizes, survey.mass))
         holders = (sizes > 0).sum(0)
         shares = jnp.broadcast_to(jnp.asarray(self.shares(holders > 0, clock.progress)), (self.batch, len(holders)))
         shares = jnp.where(holders > 0, shares, 0)
@@ -189,11 +189,12 @@ class Sampler:
 
         def one(key: PRNGKeyArray, shares: Array) -> Draws:
             keys = jax.random.split(key, 4)
-            slot, k = jnp.divmod(
-                choose(keys[0], (shares * mass / jnp.maximum(sizes * holders, 1)).ravel()), len(holders)
-            )
+            among_sets = jax.random.gumbel(keys[0], (mass.size,))
+            along = jax.vmap(lambda key: jax.random.gumbel(key, (max(survey.sets.shape[1:]),)))(keys[1:])
+            weights = shares * mass / jnp.maximum(sizes * holders, 1)
+            slot, k = jnp.divmod(_choose(weights.ravel(), among_sets), len(holders))
             row, _ = locate(slot)
-            x = choose(keys[1], survey.planes[row, k])
+            x = _choose(survey.planes[row, k], along[0])
             if survey.sources is None:
                 plane = _bit(survey.sets[row, x], k).astype(jnp.float32)
             else:
@@ -201,8 +202,8 @@ class Sampler:
                 plane = _set(survey.sources[row, k], *(rows[row, x] for rows in arrays)).astype(jnp.float32)
             if survey.acceptance is not None:
                 plane *= survey.acceptance[row, x]
-            y = choose(keys[2], plane.sum(1))
-            return Draws(slot, jnp.stack([x, y, choose(keys[3], plane[y])]))
+            y = _choose(plane.sum(1), along[1])
+            return Draws(slot, jnp.stack([x, y, _choose(plane[y], along[2])]))
 
         slot, centre, _ = jax.vmap(one)(jax.random.split(key, self.batch), shares)
         return Draws(slot, from_holder(centre, slot))

@@ -166,17 +166,14 @@ class Stepper:
 
     def sample(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> tuple[Batch, Array]:
         """A training batch, and how many of its patches are centred on each class."""
-        drawing, mirroring = jax.random.split(key)
-        sampler, augmentation = self.config.sampler, self.config.augmentation
+        drawing, _ = jax.random.split(key)  # Stored runs go on with the batches that they would have had.
+        sampler, augmentation = self.config.sampler, self.config.augmentation_with_mirror()
         if augmentation:
             batch, centres = augmentation.sample(
                 sampler, resident, slots, drawing, clock, self.task.spacing, self.stripped
             )
         else:
             batch, centres = sampler.sample(resident, slots, drawing, clock)
-        if self.config.mirror:
-            flip = jax.random.bernoulli(mirroring)
-            batch = Batch._make([*(jnp.where(flip, jnp.flip(array, 1), array) for array in batch[:3]), batch.real])
         return batch, (centres[:, None] == jnp.arange(self.classes)).sum(0, dtype=jnp.float32)
 
     def advance(

@@ -1,11 +1,13 @@
 """Warps and intensity changes against SciPy, and what must survive them."""
 
+import mmap
 from dataclasses import replace
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from scipy import ndimage, stats
 
 from jaxseg.data import phantoms
@@ -33,28 +35,59 @@ RNG = np.random.default_rng(0)
 KEYS = jax.random.split(jax.random.key(0), 400)
 SCAN = phantoms.subject(0, (20, 18, 16))
 EFFECTS = ("contrast", "brightness", "gamma", "noise", "blur", "bias_field", "lesion_contrast", "channel_dropout")
-NOTHING = Augmentation(1, (), 0, 0, **dict.fromkeys(EFFECTS, 0))
+NOTHING = replace(Augmentation.nothing(), chance=1)
 
 
-@pytest.mark.parametrize("linear", [False, True])
-def test_a_warped_patch_is_scipys(linear):
-    scans, patch = RNG.normal(size=(2, 9, 10, 11, 2)).astype(np.float32), (6, 7, 8)
-    matrices = np.float32(np.eye(3) + RNG.normal(0, 0.3, (2, 3, 3)))
-    draws = Draws(jnp.array([1, 0]), jnp.array([[4, 5, 5], [0, 9, 2]]), Warp(matrices, linear))
-    patches = parallel.alone(lambda: cut(jnp.asarray(scans), draws, patch))
-    middle = (np.array(patch) - 1) / 2
-    for got, slot, centre, matrix in zip(patches, draws.slot, draws.centre, matrices, strict=True):
+def shade(settings, image, label, count=400, **options):
+    return np.asarray(jax.jit(jax.vmap(lambda key: settings.shade(key, image, label, **options)))(KEYS[:count]))
+
+
+@pytest.fixture(params=["cpu", "default"])
+def either_way(request, monkeypatch):
+    """Patches are read as a CPU does, or as the other devices do."""
+    monkeypatch.setattr(lax, "platform_dependent", lambda *values, **ways: ways[request.param](*values))
+
+
+def cut_on(devices, scans, draws, patch):
+    rows = scans.reshape(-1, devices, *scans.shape[1:]).swapaxes(0, 1)
+    return np.asarray(support.team(devices).pmap(lambda rows: cut(rows, draws, patch))(rows))
+
+
+@pytest.mark.parametrize("window", [(9, 10, 11), (9, 1, 4)])
+@pytest.mark.parametrize("reading", ["nearest", "linear", "sliced"])
+def test_a_warped_patch_is_scipys_on_the_device_that_holds_it_and_zero_elsewhere(reading, window, either_way):
+    scans, patch = RNG.normal(size=(4, *window, 2)).astype(np.float32), (6, 7, 8)
+    signs = np.array([[1, 1, -1], [-1, 1, 1], [1, 1, 1]])
+    matrices = np.float32(np.eye(3) * signs[:, None] + RNG.normal(0, 0.3, (3, 3, 3)) * (reading != "sliced"))
+    slots, centres = np.array([3, 0, 2]), np.minimum([[4, 5, 5], [0, 9, 2], [8, 0, 10]], np.array(window) - 1)
+    warp = Warp(matrices, reading == "linear", (0, 2) if reading == "sliced" else None)
+    patches, middle = cut_on(2, scans, Draws(slots, centres, warp), patch), (np.array(patch) - 1) / 2
+    for got, slot, centre, matrix in zip(patches.swapaxes(0, 1), slots, centres, matrices, strict=True):
         offset = centre + middle % 1 - matrix @ middle
         for channel in range(2):
             source = scans[slot, ..., channel]
-            want = ndimage.affine_transform(source, matrix, offset, patch, order=int(linear), mode="grid-constant")
-            np.testing.assert_allclose(got[..., channel], want, atol=1e-4)
+            want = ndimage.affine_transform(source, matrix, offset, patch, order=int(warp.linear), mode="grid-constant")
+            np.testing.assert_allclose(got[slot % 2, ..., channel], want, atol=1e-4)
+        assert not got[1 - slot % 2].any()
+
+
+def test_patches_are_read_from_beyond_two_to_the_31_elements(either_way):
+    # Pages that are never written take no memory, and JAX does not copy an array that starts on one.
+    scans = np.frombuffer(mmap.mmap(-1, 130 * 256**3 * 2), np.float16).reshape(130, 256, 256, 256, 1)
+    scans[-1, 10:12, 20:22, 30:32] = want = np.arange(1, 9).reshape(2, 2, 2, 1)
+    warps = None, *(Warp(np.eye(3)[None], linear) for linear in (False, True))
+
+    def patches(rows):
+        return [cut(rows, Draws(np.array([129]), np.array([[10, 20, 30]]), warp), (2, 2, 2)) for warp in warps]
+
+    assert (np.array(jax.jit(lambda rows: parallel.alone(lambda: patches(rows)))(scans)) == want).all()
 
 
 def test_matrices_are_rigid_in_millimetres_and_within_their_limits():
     spacing = np.array([0.5, 1.0, 4.0])
     settings = Augmentation(chance=0.7, flips=(0,), rotation=20, scaling=0.25)
-    matrices = np.asarray(jax.vmap(lambda key: settings.matrix(key, tuple(spacing)))(KEYS)) * spacing[:, None] / spacing
+    matrices = np.asarray(jax.jit(jax.vmap(lambda key: settings.matrix(key, tuple(spacing))))(KEYS))
+    matrices = matrices * spacing[:, None] / spacing
     signed = np.cbrt(np.linalg.det(matrices))
     unit = matrices / abs(signed)[:, None, None]
     np.testing.assert_allclose(unit @ unit.swapaxes(1, 2), np.broadcast_to(np.eye(3), unit.shape), atol=1e-5)
@@ -65,7 +98,7 @@ def test_matrices_are_rigid_in_millimetres_and_within_their_limits():
 
 def test_blur_is_scipys_gaussian():
     image, deviations = RNG.normal(size=(2, 5, 6, 7)), np.array([0.0, 0.7])
-    blurred = intensity.blur(image, deviations.reshape(2, 1, 1, 1))
+    blurred = intensity.blur(image, deviations.reshape(2, 1, 1, 1), 0.7)
     for got, channel, deviation in zip(blurred, image, deviations, strict=True):
         total, weight = (ndimage.gaussian_filter(x, deviation, mode="constant") for x in (channel, np.ones((5, 6, 7))))
         np.testing.assert_allclose(got, total / weight, atol=1e-4)
@@ -90,9 +123,7 @@ def test_noise_is_white_and_nearly_gaussian():
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_each_effect_changes_the_brain_alone(effect):
     np.testing.assert_array_equal(NOTHING.shade(KEYS[0], SCAN.image, SCAN.label), SCAN.image)
-    shaded = np.asarray(
-        jax.vmap(lambda key: replace(NOTHING, **{effect: 0.5}).shade(key, SCAN.image, SCAN.label))(KEYS[:8])
-    )
+    shaded = shade(replace(NOTHING, **{effect: 0.5}), SCAN.image, SCAN.label, 8)
     assert np.abs(shaded - SCAN.image).max() > 0.1 and np.isfinite(shaded).all() and not shaded[:, ~SCAN.brain].any()
 
 
@@ -100,25 +131,22 @@ def test_lesion_contrast_scales_lesions_and_nothing_far_from_them():
     label = np.zeros((30, 1, 1), np.uint8)
     label[:10], label[20:] = 2, IGNORED
     settings, image = replace(NOTHING, lesion_contrast=0.4), np.ones((30, 1, 1, 2))
-    gains = np.asarray(jax.vmap(lambda key: settings.shade(key, image, label))(KEYS))[:, :, 0, 0]
+    gains = shade(settings, image, label)[:, :, 0, 0]
     np.testing.assert_allclose(gains[:, 15:], 1, atol=1e-4)
     assert (gains[:, 0].min(), gains[:, 0].max()) == pytest.approx((0.6, 1.2), abs=0.01)
     assert 0.4 < (gains[:, 0] == 1).all(1).mean() < 0.6
 
 
 def test_in_a_whole_head_a_faded_lesion_stays_brighter_than_the_tissue_around_it():
-
     label = np.uint8(np.arange(30) < 10).reshape(30, 1, 1)
     settings, image = replace(NOTHING, lesion_contrast=0.6, class_contrast=0.3), 1.5 + 1.5 * label[..., None]
-    shaded = jax.vmap(lambda key: settings.shade(key, image, label, stripped=False))(KEYS)
+    shaded = shade(settings, image, label, stripped=False)
     assert 1.6 < shaded[:, 0].min() < 2 and np.allclose(shaded[:, -1], 1.5)
 
 
 def test_dropout_blanks_one_channel_in_its_share_of_patches():
     def blanks(image):
-        return ~np.asarray(
-            jax.vmap(lambda key: Augmentation(channel_dropout=0.4).shade(key, image, np.zeros((2, 2, 2), int)))(KEYS)
-        ).any((1, 2, 3))
+        return ~shade(Augmentation(channel_dropout=0.4), image, np.zeros((2, 2, 2), int)).any((1, 2, 3))
 
     blank = blanks(np.ones((2, 2, 2, 4)))
     assert blank.sum(1).max() == 1 and np.allclose(blank.mean(0), 0.1, atol=0.05)
@@ -140,7 +168,7 @@ def test_images_and_labels_move_together_with_every_sampler(kind):
 def test_flips_lose_no_voxel():
     sampler = Dense(patch=(8, 8, 8), batch=4)
     held = hold(sampler, SCAN.image[None], SCAN.label[None], 4)
-    batch = draw_batch(sampler, held, KEYS[1], augmentation=replace(NOTHING, flips=(1,)))
+    batch = jax.jit(partial(draw_batch, sampler, augmentation=replace(NOTHING, flips=(1,))))(held, KEYS[1])
     assert all(any(np.array_equal(image[:, ::way], SCAN.image) for way in (1, -1)) for image in batch.image)
 
 
@@ -158,4 +186,5 @@ def test_alone_an_adaptive_sampler_follows_the_logits():
     wrong_about_class_1 = 20 * np.eye(4)[np.where(SCAN.label == 1, 0, SCAN.label)]
     for sampler, expected in ((BaseASS((1, 1, 1), 200, epsilon=0), 1), (PerClass((1, 1, 1), 200), 0.25)):
         held = hold(sampler, SCAN.image[None], SCAN.label[None], 4, wrong_about_class_1[None])
-        assert (draw_batch(sampler, held, KEYS[0]).label == 1).mean() == pytest.approx(expected, abs=0.08)
+        labels = jax.jit(partial(draw_batch, sampler))(held, KEYS[0]).label
+        assert (labels == 1).mean() == pytest.approx(expected, abs=0.08)

@@ -179,22 +179,21 @@ def test_deep_supervision_adds_the_coarser_output_at_half_the_weight(unet):
     assert float(tally.loss) == pytest.approx(float(value), rel=1e-5) and relative_error(got, gradients) < 1e-3
 
 
-def test_mirroring_flips_left_and_right_on_about_half_of_the_steps():
-    trainer = support.trainer(support.tiny("basass", "mirror=true"))
-    plain = replace(trainer.stepper, config=replace(trainer.stepper.config, mirror=False))
-
-    def flipped(resident, step):
-        arguments = resident, 3, jax.random.key(step), Clock(jax.random.key(0), step, 0.0)
-        mirrored, straight = (stepper.sample(*arguments)[0] for stepper in (trainer.stepper, plain))
-        return [
-            (mirrored.image == straight.image[:, ::way]).all() & (mirrored.label == straight.label[:, ::way]).all()
-            for way in (1, -1)
-        ]
-
-    same, flips = team(1).pmap(lambda r: jax.lax.map(lambda step: flipped(r, step), jnp.arange(100)))(
+def test_mirroring_reverses_left_and_right_in_half_of_the_patches_and_does_nothing_else():
+    trainer = support.trainer(
+        support.tiny("dense_ce", "mirror=true", "sampler.batch=40", "network.widths=2,"), train=support.subjects(1)
+    )
+    key, scans = jax.random.key(0), jax.device_get(trainer.pool.resident.scans)
+    batch = team(1).pmap(lambda held: trainer.stepper.sample(held, 1, key, Clock(key, 0, 0.0))[0])(
         trainer.pool.resident
     )
-    assert (same ^ flips).all() and 35 < flips.sum() < 65
+    same, flipped = (
+        np.all([(got == scan[:, :, ::way]).reshape(40, -1).all(1) for got, scan in zip(batch, scans, strict=False)], 0)
+        for way in (1, -1)
+    )
+    assert (same ^ flipped).all() and 10 < flipped.sum() < 30
+    both = support.tiny("quick", "mirror=true", "augmentation.flips=2")
+    assert both.augmentation_with_mirror() == replace(both.augmentation, flips=(0, 2))
 
 
 @pytest.mark.parametrize(
