@@ -1,12 +1,11 @@
 """jaxseg from a notebook or a script. A mistake of yours raises `UserError`.
 
-Nothing here changes the settings of the process that calls it.
+Each call leaves the settings of its process as it found them.
 """
 
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,11 @@ import nibabel
 import numpy as np
 
 from jaxseg import config as configs
-from jaxseg.commands import apart
 from jaxseg.config import Config
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import channel_name
 from jaxseg.data.task import Coding
-from jaxseg.devices import runtime, signals
+from jaxseg.devices import compile_cache, runtime, signals
 from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError, require
 from jaxseg.inference import remarks
@@ -105,7 +103,7 @@ class Predictor:
         wanted = prepare.needed_channels(given, task, segmenter.spare_channels)
         require(given.keys() >= set(wanted), f"the model takes {', '.join(task.channels)}, but got {', '.join(given)}")
         headers = {name: _header(given[name], name, affine) for name in wanted}
-        with runtime.memory_advice("predict on a device with more memory"):
+        with compile_cache.borrowed(), runtime.memory_advice("predict on a device with more memory"):
             scan = prepare.scan_of("given", prepare.Frame.of(headers, task), task, others=others)
             remarks.vet(scan, segmenter.models, allow_unfamiliar, "allow_unfamiliar=True")
             return next(segmenter.segment([scan]))
@@ -140,16 +138,12 @@ def train(
     require(not isinstance(settings, str), 'settings is a list, as in ["sampler.batch=4"]')
     sources = Path(data), _path(val), labels, held_out, folds, _path(splits)
     request = Request(config, *sources, steps, minutes, seed, _path(start_from), tuple(settings))
-    # A copy, for which the other process runs a config file itself.
-    outcome = apart.call(partial(_train, replace(request), _path(out), started), runtime.cpu_devices_for(request.batch))
-    return Run(outcome.folder, outcome.dice, load(outcome.folder, config=request.loaded))
-
-
-def _train(request: Request, out: Path | None, started: float) -> run.Outcome:
     try:
-        return run.train(request, out, started)
+        with compile_cache.borrowed():
+            outcome = run.train(request, _path(out), started)
     except signals.Stopped as stop:
         raise KeyboardInterrupt(f"{stop}; to resume, repeat the call with out={str(stop.folder)!r}") from None
+    return Run(outcome.folder, outcome.dice, load(outcome.folder, config=request.loaded))
 
 
 def load(*runs: Location, config: Location | Config | None = None) -> Predictor:

@@ -77,13 +77,14 @@ def settings():
     loggers = [(each.level, each.propagate, each.handlers[:]) for each in (logging.root, logging.getLogger("jaxseg"))]
     return dict(os.environ), dict(jax.config.values), loggers, list(map(signal.getsignal, signal.valid_signals()))
 
-before, (folder, data, *small) = settings(), sys.argv[1:]
+folder, data, *small = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", 3)
+before = settings()
 from jaxseg import api
 model = api.load(folder)
 assert api.train("unet", data, out=folder, steps=150, settings=small).dice
 assert settings() == before
-jax.config.update("jax_num_cpu_devices", 3)
-before, files = settings(), data + "/phantom_000/phantom_000_{}.nii.gz"
+files = data + "/phantom_000/phantom_000_{}.nii.gz"
 api.score(model.segment({c: files.format(c) for c in model.channels}), files.format("seg"), labels=model.coding)
 assert settings() == before and jax.device_count() == 3
 """

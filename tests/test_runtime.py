@@ -98,11 +98,6 @@ def test_a_jobs_memory_limit_counts(tmp_path, line, file):
     assert runtime.host_memory(tmp_path, tmp_path / "membership") == 12345
 
 
-def test_cpu_devices_share_the_batch_evenly(monkeypatch):
-    monkeypatch.setattr(runtime, "cores", lambda: 8)
-    assert [runtime.cpu_devices_for(batch) for batch in (1, 4, 10, 16)] == [1, 4, 5, 8]
-
-
 def test_preparing_a_study_leaves_the_devices_to_its_runs(phantom_folder):
     script = (
         "import sys, jax, pathlib; from jaxseg.planning import planner, request;"

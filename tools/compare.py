@@ -19,7 +19,10 @@ ROOT = Path(__file__).resolve().parents[1]
 JOBS = ("step", "pass", "epoch")
 # Few users know to have glibc keep freed memory, but on a CPU it makes PyTorch much faster.
 _KEEP_MEMORY = "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff"
-_ALLOCATORS = {"": {"GLIBC_TUNABLES": ""}, ", tuned allocator": {"GLIBC_TUNABLES": f"{cli.HUGE_PAGES}:{_KEEP_MEMORY}"}}
+_ALLOCATORS = {
+    "": {"GLIBC_TUNABLES": ""},
+    ", tuned allocator": {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{_KEEP_MEMORY}"},
+}
 Timings = dict[str, dict[str, float]]
 """Seconds by contender and job."""
 

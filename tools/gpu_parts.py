@@ -33,7 +33,7 @@ def _report(found: dict[str, Any]) -> None:
 
 
 def _first_device() -> Team:
-    runtime.start(1)
+    runtime.start()
     return Team(Team.on_this_host().devices[:1])
 
 

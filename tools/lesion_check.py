@@ -112,7 +112,7 @@ def main() -> None:
     if bool(args.runs) != bool(args.data) or not (args.runs or args.masks):
         parser.error("give --runs and --data, or --masks, or all three")
     if args.runs:
-        runtime.start(min(runtime.cpu_devices_for_scans(), 2))
+        runtime.start()
         check_runs(args.runs, args.data)
     if args.masks:
         check_masks(args.masks)

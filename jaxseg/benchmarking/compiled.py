@@ -85,7 +85,7 @@ def _figures(program: Any) -> dict[str, Any]:
 def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str, Any]:
     """Run in a fresh process, after `plugins.load_compiler`."""
     config = configs.load(setup.config, setup.assignments)
-    runtime.start(1)
+    runtime.start()
     cards, subjects = absent_cards(target, setup.devices or 1), [_stand_in(setup.volume)] * setup.subjects
     team, jobs = _Absent(tuple(cards)), {}
     with mock.patch.object(jax, "devices", lambda *_: cards):  # Defaults are chosen by what the devices can do.

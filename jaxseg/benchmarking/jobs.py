@@ -161,7 +161,9 @@ def described(trainer: Trainer, setup: Setup) -> dict[str, Any]:
 def measure(setup: Setup, so_far: Callable[[dict[str, Any]], None] = lambda result: None) -> dict[str, Any]:
     """Run in a fresh process, since the CPU's device count and the peak memory belong to the process."""
     config = configs.load(setup.config, setup.assignments)
-    runtime.start(setup.devices or runtime.cpu_devices_for(config.sampler.batch))
+    if setup.devices:
+        jax.config.update("jax_num_cpu_devices", setup.devices)
+    runtime.start()
     available = jax.local_devices()
     require((setup.devices or 0) <= len(available), f"--devices {setup.devices}: there are only {len(available)}")
     team = Team(tuple(available[: setup.devices])) if setup.devices else Team.for_batch(config.sampler.batch)

@@ -16,7 +16,6 @@ from jaxseg.errors import UserError
 
 Number = TypeVar("Number", int, float)
 
-HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
@@ -46,16 +45,6 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
-def _restart_with_huge_pages() -> None:
-    """XLA maps its CPU workspace anew for each call, which is slow in pages of 4 KB.
-
-    glibc reads its request for huge ones only as a process starts.
-    """
-    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
-        tuned = os.environ | {"GLIBC_TUNABLES": HUGE_PAGES}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], tuned)
-
-
 class _Output(io.FileIO):
     """A reader that has left, as `head` or a closed terminal does, costs the text and not the work."""
 
@@ -83,7 +72,6 @@ def run(main: Callable[[], int | None]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
     # A process that is not this command alone, such as a notebook's, is left as it is.
     if (arguments := sys.argv[1:]) and sys.orig_argv[-len(arguments) :] == arguments:
-        _restart_with_huge_pages()
         # Python would look through the libraries' million objects for garbage many times, and again as it exits.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

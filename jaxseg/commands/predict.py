@@ -45,9 +45,8 @@ def main(argv: list[str] | None = None) -> int:
     batch = Batch(jobs, Folder(args.out), maps, args.volumes, args.allow_unfamiliar)
     cases = batch.plan(args.inputs)
 
-    most_devices = max(len(cases), 1)
-    runtime.start(min(most_devices, runtime.cpu_devices_for_scans()))
-    team = Team(Team.on_this_host().devices[:most_devices])
+    runtime.start()
+    team = Team(Team.on_this_host().devices[: max(len(cases), 1)])
     segmenter = Segmenter(list(map(stored.verify, models, args.model)), team, args.mirror, bool(maps), raw=args.raw)
     with progress.bar("predicting") as show, runtime.memory_advice("predict on a device with more memory"):
         batch.run(cases, segmenter, lambda done: show(done / len(cases), f"{done}/{len(cases)}"))

@@ -59,7 +59,7 @@ def main(argv: list[str] | None = None) -> int:
     request = Request.of(vars(args))
     if not request.start_from:
         request.configured()  # A bad setting is named before anything else is done.
-    runtime.start(runtime.cpu_devices_for(request.batch))
+    runtime.start()
     runtime.join_hosts(args.coordinator, args.processes, args.process_id)
     if demo:
         parallel.say(f"No --data given: this is a short demo on generated phantoms, which are in {args.data}")

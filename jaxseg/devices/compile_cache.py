@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import jax
@@ -60,3 +61,23 @@ def enable() -> None:
     compilation_cache.get_file_cache = lambda path: (_Store(Path(path), limit), path)  # type: ignore[assignment,return-value]
     # It compiles what it cannot read, and then puts it, which mends the entry.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache entry")
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """`enable` for one call from another's program, unless that has a cache of its own."""
+    names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+    settings, store = {name: jax.config.values[name] for name in names}, compilation_cache.get_file_cache
+    if settings[names[0]] is not None:
+        yield
+        return
+    try:
+        with warnings.catch_warnings():
+            enable()
+            compilation_cache.reset_cache()
+            yield
+    finally:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.get_file_cache = store
+        compilation_cache.reset_cache()

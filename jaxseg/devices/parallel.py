@@ -19,6 +19,7 @@ from jaxseg.errors import UserError, require
 
 T = TypeVar("T")
 _AXIS = "device"
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _GPU_OPTIONS = {
     # XLA would turn every 3D convolution channels-first, and cuDNN's tensor-core kernels would turn it back.
     "xla_gpu_force_conv_nhwc": True,
@@ -27,9 +28,10 @@ _GPU_OPTIONS = {
 }
 
 
-def gpu_options() -> dict[str, Any]:
-    """For XLA's compiler, less any that the user has set in `XLA_FLAGS`."""
-    return {name: value for name, value in _GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+def compiler_options(platform: str) -> dict[str, Any]:
+    """For XLA, less any that the user has set in `XLA_FLAGS`."""
+    options = {"gpu": _GPU_OPTIONS, "cpu": _CPU_OPTIONS}.get(platform, {})
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Team:
             function, _AXIS, in_axes=in_axes, out_axes=out_axes, donate_argnums=tuple(donate), devices=self.devices
         )
         # `pmap` takes no options, and only on a single host may `jit` go round it. `join_hosts` sees to the others.
-        if self.platform != "gpu" or jax.process_count() > 1:
+        if self.platform == "tpu" or jax.process_count() > 1:
             return mapped
         mesh = Mesh(np.array(self.devices), (_AXIS,))
         ins, outs = jax.tree.map(
@@ -93,7 +95,7 @@ class Team:
             in_shardings=ins,
             out_shardings=outs,
             donate_argnums=tuple(donate),
-            compiler_options=gpu_options(),
+            compiler_options=compiler_options(self.platform),
         )
 
     def replicate(self, tree: T) -> T:

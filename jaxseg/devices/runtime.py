@@ -3,42 +3,18 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
-from jaxseg.data.files import cores
 from jaxseg.devices import clusters, compile_cache, parallel, plugins
 from jaxseg.errors import UserError, require
 
-_CPU_FLAGS = "--xla_cpu_prefer_vector_width=512 --xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-_ONE_THREAD_A_DEVICE = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
-_PASS_BYTES = 4 * 2**30
 
-
-def cpu_devices_for(batch: int) -> int:
-    """A CPU is fastest as one device a core, so take as many as share the batch evenly."""
-    return max(count for count in range(1, cores() + 1) if batch % count == 0)
-
-
-def cpu_devices_for_scans() -> int:
-    """One a core, as far as memory allows each a whole-volume pass."""
-    return max(min(cores(), host_memory() // _PASS_BYTES), 1)
-
-
-def start(cpu_devices: int) -> None:
-    """Whatever the user has set through JAX's or XLA's own variables stands, and so do devices that are in use."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    if _CPU_FLAGS not in flags:
-        os.environ["XLA_FLAGS"] = " ".join(
-            [_CPU_FLAGS, *([_ONE_THREAD_A_DEVICE] if 2 * cpu_devices > cores() > 1 else []), flags]
-        )
-    if "JAX_NUM_CPU_DEVICES" not in os.environ and "xla_force_host_platform_device_count" not in flags:
-        with suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", cpu_devices)
+def start() -> None:
     plugins.skip_idle()
     compile_cache.enable()
 
@@ -59,7 +35,7 @@ def join_hosts(coordinator: str | None, processes: int | None, process_id: int |
         options = {"local_device_ids": clusters.slurm_cards(tasks)}
     elif not clusters.on_tpu_pod():
         return
-    flags = (f"--{name}={value}" for name, value in parallel.gpu_options().items())
+    flags = (f"--{name}={value}" for name, value in parallel.compiler_options("gpu").items())
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     # The training loop handles SIGTERM itself.
     jax.config.update("jax_enable_preemption_service", False)

@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxseg import config as configs
 from jaxseg.config import MACHINE, Config, fingerprints, loading
-from jaxseg.config.overrides import override
 from jaxseg.data import records
 from jaxseg.errors import require
 from jaxseg.inference.model import Model, Stage
@@ -49,14 +48,6 @@ class Request:
         return cls(
             **{name: options[name] for name in cls.__annotations__ if name in options}, settings=tuple(options["set"])
         )
-
-    @cached_property
-    def batch(self) -> int:
-        """Known before any model is opened, since the devices are chosen by it."""
-        config = self.loaded
-        for setting in self.settings:
-            config = override(config, setting) if setting.lstrip().startswith("sampler") else config
-        return config.sampler.batch
 
     @cached_property
     def loaded(self) -> Config:

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from jaxseg import config
-from jaxseg.commands import apart
 from jaxseg.config import fingerprints
 from jaxseg.data import records
 from jaxseg.planning.request import Request
@@ -124,25 +123,18 @@ def test_every_edit_is_noticed_and_nothing_else(tmp_path):
         assert written(tmp_path, old, new).changes(stored, None) == []
 
 
-def test_the_code_is_the_same_after_use_in_another_process_and_as_a_copy(tmp_path):
-    loaded = written(tmp_path, "decorated, steep,", "decorated,").loaded  # Pickle cannot copy a custom derivative.
+def test_the_code_is_the_same_after_use_and_in_another_process(tmp_path):
+    loaded = written(tmp_path, "decorated, steep,", "decorated,").loaded
     expected = fingerprints.of_parts(loaded)
     assert loaded.loss.terms[1](1) == 1 + 120 + 121
     loaded.network.init(jax.random.key(0), np.ones((1, 2)), 2, None)
     script = (
-        "import json, sys; from jaxseg import config; from jaxseg.commands import apart;"
-        "copies = *apart._unpickled(sys.stdin.buffer), config.load(sys.argv[1]);"
-        "print(json.dumps([config.fingerprints.of_parts(each) for each in copies]))"
+        "import json, sys; from jaxseg import config;"
+        "print(json.dumps(config.fingerprints.of_parts(config.load(sys.argv[1]))))"
     )
-
-    class Local(config.Config):
-        pass
-
-    copy = apart._pickled([loaded, Local(), jax.nn.silu])
     environment = os.environ | {"PYTHONHASHSEED": "1", "PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}
     command = [sys.executable, "-B", "-c", script, tmp_path / "mine.py"]
-    found = json.loads(subprocess.check_output(command, input=copy, env=environment))
-    assert found == [expected, fingerprints.of_parts(Local()), fingerprints.of_parts(jax.nn.silu), expected]
+    assert json.loads(subprocess.check_output(command, env=environment)) == expected
 
 
 def test_what_an_object_caches_is_no_edit():

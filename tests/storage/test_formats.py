@@ -31,7 +31,7 @@ def released(request, tmp_path, monkeypatch):
     with tarfile.open(FIXTURES / f"{archive}.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxseg.devices.runtime.start", lambda devices: None)
+    monkeypatch.setattr("jaxseg.devices.runtime.start", lambda: None)
     arguments = RUNS[request.param]["train"][1:]
     # Another CPU rounds bfloat16 otherwise.
     return Path(name), arguments, 1e-3 if "precision=float32" in arguments else 0.05

@@ -106,7 +106,7 @@ def _convolve(
         ShapeDtypeStruct(shape if wanted else (0,), x.dtype),
         ShapeDtypeStruct((cut.by_strips * backward, target.channels, cut.examples, 2), jnp.float32),
         ShapeDtypeStruct((cut.by_strips * backward, cut.terms, phases, outs // OUTS, cut.depth, OUTS), jnp.float32),
-        ShapeDtypeStruct((parts * sum(scratch) + 64,), jnp.uint8),
+        ShapeDtypeStruct(((parts * sum(scratch) + 64) // 4,), jnp.float32),
     ]
     return ffi.call(kernels.ALL, kernels.convolve, x.dtype, parts, operands, results)[:3]
 

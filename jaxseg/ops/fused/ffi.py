@@ -7,6 +7,7 @@ parts to do, and the NumPy type that stores the features. Structures are read as
 import ctypes
 import hashlib
 import re
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -31,10 +32,11 @@ _EXTENSION, _API, _CONTEXT, _OPERANDS, _RESULTS, _FUTURE = 1, 2, 3, 5, 10, 21
 _DESTROY_ERROR, _SCHEDULE, _CREATE_FUTURE, _SET_AVAILABLE = 8, 17, 19, 20
 # The call's first result is its own record, which outlives the call's frame. The buffers' addresses follow these.
 _BEGUN, _LEFT, _KERNEL, _PROMISE, _KEEP_PROMISE, _BUFFERS = range(6)
+_HUGE_PAGE, _USE_HUGE_PAGES, _BFLOAT16 = 2**21, 14, 16
 _WORD = ir.IntType(64)
 
 _ADDRESSES = (ctypes.c_int64 * 64)()
-"""Of `_task` and the kernels. Cached code cannot hold addresses, so it finds these under a symbol."""
+"""Of `_task`, `madvise` and the kernels. Cached code cannot hold addresses, so it finds these under a symbol."""
 binding.add_symbol("jaxseg_kernels", ctypes.addressof(_ADDRESSES))
 _LOCK = threading.Lock()
 
@@ -73,6 +75,17 @@ def _data(buffers: Any, index: int) -> int:
     return _words(_words(buffers[4])[index])[3]
 
 
+@jitable
+def _ask_for_huge_pages(buffer: int) -> None:
+    """XLA maps its workspace anew for each call, and faulting that in by 4 KB would cost a fifth of a pass."""
+    size = 2 if pointer(buffer, np.int32)[4] == _BFLOAT16 else 4
+    for axis in range(_words(buffer)[4]):
+        size *= _words(_words(buffer)[5])[axis]
+    start, end = (_words(buffer)[3] + _HUGE_PAGE - 1) & -_HUGE_PAGE, (_words(buffer)[3] + size) & -_HUGE_PAGE
+    if _addresses()[1] and start < end:
+        _call(_addresses()[1], start, end - start, _USE_HUGE_PAGES)
+
+
 def _task(address: int) -> int:
     """Do one part. Whoever ends the last lets XLA go on."""
     record = _words(address)
@@ -95,6 +108,7 @@ def _handler(address: int) -> int:
         record[_BUFFERS + index - 1] = _data(operands, index)
     for index in range(1, results[2]):
         record[_BUFFERS + operands[2] + index - 2] = _data(results, index)
+        _ask_for_huge_pages(_words(results[4])[index])
     record[_BEGUN], record[_LEFT], record[_KERNEL], record[_PROMISE] = 0, parts, _addresses()[call[0]], 0
     if parts > 1:
         future = _structure(0)
@@ -134,6 +148,8 @@ def _entry() -> Any:
     check_version(Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text())
     task, handler = _compiled(_task, "task", 1), _compiled(_handler, "handler", 1)
     _ADDRESSES[0] = task.address
+    if sys.platform == "linux":
+        _ADDRESSES[1] = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value
     return task, handler
 
 
@@ -153,7 +169,7 @@ def _target(kernel: Callable[..., None], item: type, slot: int) -> tuple[str, An
 def call(kernels: Sequence[Any], kernel: Any, dtype: Any, parts: int, operands: Sequence[Any], results: Any) -> Any:
     """`kernel`'s results. Its place among all `kernels` names it alike in every process, as cached programs need."""
     wide = np.dtype(dtype).itemsize == 4
-    slot = 1 + 2 * kernels.index(kernel) + wide
+    slot = 2 + 2 * kernels.index(kernel) + wide
     with _LOCK:
         name, _ = _target(kernel, np.float32 if wide else np.uint16, slot)
     record = jax.ShapeDtypeStruct((2 * (_BUFFERS + len(operands) + len(results)),), np.int32)
