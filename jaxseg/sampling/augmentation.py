@@ -76,8 +76,8 @@ class Augmentation:
         matrix = jnp.diag(jnp.where((sides < 0) & np.isin(range(3), self.flips), -1.0, 1.0))
         for axis, angle in enumerate(angles * warped * np.radians(self.rotation)):
             turn = np.cross(np.eye(3), np.eye(3)[axis])
-            rotation = np.eye(3) + jnp.sin(angle) * turn + (1 - jnp.cos(angle)) * (turn @ turn)
-            matrix = reduce(jnp.add, (rotation[:, k, None] * matrix[k] for k in range(3)))  # Fuses, unlike `@`.
+            rotation = jnp.eye(3) + jnp.sin(angle) * turn + (1 - jnp.cos(angle)) * (turn @ turn)
+            matrix = reduce(jnp.add, (rotation[:, k, None] * matrix[k] for k in range(3)))  # `@`, but it fuses.
         return matrix * (1 + self.scaling) ** (zoom * warped) * np.divide.outer(spacing, spacing).T
 
     def shade(
@@ -88,7 +88,7 @@ class Augmentation:
         stripped: bool = True,
     ) -> Float[Array, "x y z channel"]:
         """One patch with its intensities changed. What is outside the brain stays 0."""
-        x = settle(jnp.moveaxis(image, -1, 0))
+        x = settle(jnp.moveaxis(settle(image), -1, 0))
         channels, brain, stored = len(x), settle(intensity.tissue(x)), jnp.promote_types(x.dtype, jnp.float16)
         x = x.astype(jnp.float32)
         drawing, noising = jax.random.split(key)

@@ -50,7 +50,7 @@ def blur(image: Image, deviation: Setting | np.ndarray, most: float, stored: DTy
         margins, line = np.outer(along, (reach, reach)), np.ones(np.where(along, image.shape, 1))
         padded = lax.optimization_barrier(jnp.pad(image.astype(stored), margins))
         image = sweep(padded, axis) * (1 / sweep(np.pad(line, margins), axis))
-    return image
+    return settle(image.astype(stored)).astype(jnp.float32)
 
 
 def bias_field(image: Image, terms: Float[Array, "6 channel 1 1 1"]) -> Image:
