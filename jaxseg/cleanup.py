@@ -6,6 +6,7 @@ A piece is a 26-connected component of a region. docs/cleanup.md has the method 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy
@@ -176,11 +177,11 @@ class _Piece:
     size: int
     spacing: Spacing
 
-    @property
+    @cached_property
     def ml(self) -> float:
         return _ml(self.size, self.spacing)
 
-    @property
+    @cached_property
     def voxels(self) -> Int[np.ndarray, "voxel 3"]:
         return np.argwhere(self.mask) + np.array([side.start for side in self.box])
 
@@ -189,7 +190,11 @@ class _Piece:
         return numbers[self.box][self.mask][0]
 
     def shell(self) -> Bool[np.ndarray, "x y z"]:
-        return scipy.ndimage.maximum_filter(self.mask, 3) & ~self.mask
+        grown = self.mask.copy()
+        for planes in (grown, grown.swapaxes(0, 1), grown.swapaxes(0, 2)):  # For a speck, SciPy's filter is slow.
+            planes[1:] |= planes[:-1]
+            planes[:-1] |= planes[1:]
+        return grown & ~self.mask
 
     def stays(self, limit: float, confidence: Float[np.ndarray, " voxel"] | float) -> bool:
         """False pieces are small, thin and unsure. The larger a piece, the less it must show that it is not."""

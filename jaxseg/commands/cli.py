@@ -2,11 +2,13 @@
 
 import argparse
 import atexit
+import ctypes
 import errno
 import gc
 import importlib
 import io
 import os
+import platform
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
@@ -17,6 +19,7 @@ from jaxseg.errors import UserError
 Number = TypeVar("Number", int, float)
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_LARGEST_REUSED_BYTES = 2**28
 
 
 def positive(kind: type[Number]) -> Callable[[str], Number]:
@@ -45,6 +48,26 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
+def _is_alone() -> bool:
+    """A process that is not this command alone, such as a notebook's, is left as it is."""
+    arguments = sys.argv[1:]
+    return bool(arguments) and sys.orig_argv[-len(arguments) :] == arguments
+
+
+def tune_for_scans() -> None:
+    """For threads that each work through one scan after another. Call it before NumPy is imported."""
+    if not _is_alone():
+        return
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its own threads would spin on the cores that these need.
+    sys.setswitchinterval(2e-4)  # A thread that runs Python would hold up each of the others' NumPy calls for 5 ms.
+    if platform.libc_ver()[0] == "glibc":
+        # Reuse freed memory: having the system clear it again for each scan takes a fifth of the time.
+        trim_threshold, mmap_threshold, arenas, set_option = -1, -3, -8, ctypes.CDLL(None).mallopt
+        if set_option(mmap_threshold, _LARGEST_REUSED_BYTES):
+            set_option(trim_threshold, 2 * _LARGEST_REUSED_BYTES)
+            set_option(arenas, 1)
+
+
 class _Output(io.FileIO):
     """A reader that has left, as `head` or a closed terminal does, costs the text and not the work."""
 
@@ -70,8 +93,7 @@ def _outlive_readers() -> None:
 
 def run(main: Callable[[], int | None]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
-    # A process that is not this command alone, such as a notebook's, is left as it is.
-    if (arguments := sys.argv[1:]) and sys.orig_argv[-len(arguments) :] == arguments:
+    if _is_alone():
         # Python would look through the libraries' million objects for garbage many times, and again as it exits.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

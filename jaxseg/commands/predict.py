@@ -4,6 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from jaxseg.commands import cli
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg predict", description=__doc__)
@@ -24,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    cli.tune_for_scans()
 
     from jaxseg.data import codings
     from jaxseg.devices import progress, runtime

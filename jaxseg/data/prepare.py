@@ -1,6 +1,7 @@
 """From a case's files to the arrays that a model takes."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,8 @@ from jaxseg.errors import UserError
 
 SPACING_TOLERANCE = 0.01
 """An axis whose spacing is within this share of the task's is not worth the blur of resampling."""
+_VOXELS_AT_ONCE = 2**26
+"""Of a scan's channels that are read side by side."""
 
 _log = logging.getLogger("jaxseg")
 
@@ -178,7 +181,7 @@ def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (),
     if absent := [name for name in task.channels if name not in frame.headers]:
         _log.warning(f"case {case_id}: has no {' or '.join(absent)} channel, so its result is less reliable")
     ways = list(dict.fromkeys(each.preprocessing for each in (task, *others)))
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(max(min(files.cores(), _VOXELS_AT_ONCE // math.prod(frame.grid.shape)), 2)) as pool:
         volumes = (
             zip(stacked, nifti.read_volumes(first), strict=True) if stacked else dict.fromkeys(frame.headers).items()
         )

@@ -102,7 +102,7 @@ class Team:
         """Copies, placed as a mapped function places its outputs, so that one compiled program takes both."""
         return jax.device_put(tree, self._placing(), may_alias=False)
 
-    def spread(self, tree: T) -> T:
+    def spread(self, tree: Any) -> Any:
         """Start to upload a row of each array to each of this host's devices. Any thread may do so."""
         return jax.device_put(tree, self._placing(_AXIS))
 

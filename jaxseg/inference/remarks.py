@@ -51,10 +51,10 @@ def tell_removed(scan: Scan, removed: Sequence[Removed]) -> list[dict[str, Any]]
     """Log one line about what the clean-up took, and list the pieces on the input's grid, the largest first."""
     grid, corner = scan.frame.grid, [side.start for side in scan.box]
     to_world = grid.ras.affine @ scan.frame.matrix_to(grid)
-    pieces: list[dict[str, Any]] = []
+    to_voxel, pieces = np.linalg.inv(grid.affine), list[dict[str, Any]]()
     for piece in sorted(removed, key=lambda piece: -piece.ml)[:_MOST_LISTED]:
         mm = apply_affine(to_world, np.add(piece.centre, corner))
-        voxel = np.rint(apply_affine(np.linalg.inv(grid.affine), mm)).astype(int)
+        voxel = np.rint(apply_affine(to_voxel, mm)).astype(int)
         sizes = {"ml": float(f"{piece.ml:.3g}"), "confidence": round(float(piece.confidence), 2)}
         pieces.append({"region": piece.region, **sizes, "voxel": voxel.tolist(), "mm": mm.round(1).tolist()})
     if pieces:

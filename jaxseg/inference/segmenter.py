@@ -26,6 +26,7 @@ from jaxseg.inference import volume, window
 from jaxseg.inference.answers import Answer
 from jaxseg.inference.cascade import lesion_box
 from jaxseg.inference.model import Model, Stage
+from jaxseg.ops import choose_form
 
 _SPACING_TOLERANCE = 0.05
 _WAITING = 3
@@ -151,6 +152,7 @@ class Segmenter:
                     on_failure(job.scan, str(job.outcome))
 
         with ThreadPoolExecutor(cores() + 1) as threads:
+            threads.submit(self._load_form)
             for scan in scans:
                 jobs.append(_Job(scan, shape := self._window(scan)))
                 if len(alike(jobs[-1])) == len(self._team(shape)):
@@ -158,6 +160,12 @@ class Segmenter:
                 # A scan that needs the memory to itself is not held either.
                 yield from deliver(0 if self._is_huge(shape) else max(_WAITING, self._depth(shape)) * len(self.team))
             yield from deliver(0)
+
+    def _load_form(self) -> None:
+        """The CPU's takes as long to load as the first scan takes to read."""
+        features = jax.ShapeDtypeStruct((1,) * 5, np.float32)
+        with _dispatching:
+            jax.eval_shape(choose_form(self.form, self.team.platform).sums, features, features)
 
     def _window(self, scan: Prepared) -> Shape:
         stages = self._stages

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from jaxseg.cleanup import Removed
 from jaxseg.data import phantoms, prepare, restore
 from jaxseg.data.traits import Traits
 from jaxseg.errors import UserError
+from jaxseg.inference import stamps
 from jaxseg.inference.batch import Batch, find_jobs
 from jaxseg.inference.folder import MAPS, Folder
 from jaxseg.inference.model import Model, Stage
@@ -309,3 +311,10 @@ def test_what_was_removed_is_placed_on_the_inputs_grid(predict, out, tmp_path, c
     largest, _ = note(out / "x.nii.gz")["removed"]
     assert largest["voxel"] == [5, 9, 6] and largest["mm"] == pytest.approx([18, 5, -9], abs=0.5)
     assert "case x: clean-up removed 1 ET, 1 TC; the largest, 0.08 ml of TC, at voxel (5, 9, 6)" in caplog.messages
+
+
+def test_masks_are_compressed_side_by_side(predict, monkeypatch):
+    pair, write = threading.Barrier(2, timeout=60), stamps.write
+    monkeypatch.setattr("jaxseg.inference.batch.cores", lambda: 2)
+    monkeypatch.setattr(stamps, "write", lambda *arguments: (pair.wait(), write(*arguments))[1])
+    assert sorted(predict([A, B]).written) == [A, B]

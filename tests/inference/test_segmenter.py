@@ -1,3 +1,4 @@
+import threading
 from dataclasses import replace
 
 import jax
@@ -191,3 +192,16 @@ def test_a_scan_that_runs_out_of_memory_loses_no_other(model, monkeypatch):
     assert len(failures) == 1 and failures[0][0] == "bad" and "memory" in failures[0][1]
     with pytest.raises(jax.errors.JaxRuntimeError):
         list(segmenter.segment(scans))
+
+
+def test_clean_ups_overlap_the_next_pass_but_few_scans_are_under_way(model, monkeypatch):
+    monkeypatch.setattr("jaxseg.inference.segmenter.cores", lambda: 2)
+    pair, taken = threading.Barrier(2, timeout=60), []
+
+    def clean(_, labels, *rest):
+        pair.wait()
+        return labels, ()
+
+    monkeypatch.setattr(Rule, "apply", clean)
+    results = Segmenter([model], team(1)).segment(taken.append(number) or SCAN for number in range(12))
+    assert all(len(taken) <= done + 4 for done, _ in enumerate(results)) and len(taken) == 12

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import threading
 import time
 from contextlib import closing, nullcontext
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from jaxseg.devices import runtime, signals
 from jaxseg.errors import UserError
 from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
-from jaxseg.training import loop
+from jaxseg.training import loop, pool
 from jaxseg.training import run as running
 from jaxseg.training.trainer import Trainer
 from tests import support
@@ -141,6 +142,23 @@ def test_a_model_without_checkpoints_is_not_trained_anew(phantom_folder, light_r
     monkeypatch.delattr(Trainer, "advance")
     assert train_here(phantom_folder, run, *LIGHT, steps=9).dice == records(light_run)[-1]["dice"]
     assert (run / "report.html").exists()
+
+
+def test_the_log_gives_the_share_of_an_epoch_in_which_the_devices_waited(phantom_folder, tmp_path, monkeypatch):
+    slow_steps(monkeypatch, 10)
+    monkeypatch.setattr(pool, "time", loop.time)
+    train_here(phantom_folder, tmp_path, *LIGHT, steps=6, started=0.0)
+    assert [line.get("waiting") for line in RunFolder(tmp_path).records()] == [pytest.approx(20 / 110), 0, None]
+
+
+def test_saving_does_not_wait_for_the_disk(tmp_path, monkeypatch):
+    may_write, write = threading.Event(), Checkpoints._write
+    monkeypatch.setattr(Checkpoints, "_write", lambda *arguments: may_write.wait(60) and write(*arguments))
+    with closing(Checkpoints(tmp_path)) as checkpoints:
+        checkpoints.save(1, {"x": np.array([1])})
+        assert not checkpoints.steps()
+        may_write.set()
+    assert checkpoints.steps() == [1]
 
 
 def test_the_log_is_appended_to(tmp_path):
