@@ -1,6 +1,8 @@
 """Compiling for a card that is not there."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -56,13 +58,16 @@ def test_counts_follow_the_program():
 def test_a_small_step_compiles_for_two_cards(tmp_path):
     settings = ["network.widths=16,", "network.blocks=1,", "sampler.patch=64", "sampler.batch=4", "augmentation=false"]
     options = ["--target", "h100", "--devices", 2, "--jobs", "step", "--hlo", "step.hlo", "--json", "step.json"]
-    process = start("benchmark", "--config", "unet.py", *options, "--set", *settings, cwd=tmp_path)
+    dump = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to=dump --xla_dump_hlo_module_re=lambda"}
+    process = start("benchmark", "--config", "unet.py", *options, "--set", *settings, cwd=tmp_path, env=dump)
     shown, noise = process.communicate(timeout=600)
     assert (process.returncode, noise) == (0, "") and "compiled, not run" in shown and "Fits" in shown
     (result,) = json.loads((tmp_path / "step.json").read_text())
     step = result["jobs"]["step"]
     assert hlo.count((tmp_path / "step.hlo").read_text()).items() <= step.items()
     assert step["channels_first"] == 0 and step["inner_loops"] == 0
+    (launches,) = (tmp_path / "dump").glob("*thunk_sequence_after_thunk_passes.txt")
+    assert re.findall(r"^\d+: (\w+)", launches.read_text(), re.M) == ["kCommandBuffer"]
     assert step["convolutions"] >= 8 and step["collectives"] > 0
     assert 1 < result["estimated_bytes"] / step["workspace_bytes"] < 2
     assert result["resident"] == 171 and result["pool_bytes"] > 86 * 160 * 192 * 160 * 10

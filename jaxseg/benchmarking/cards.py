@@ -23,6 +23,7 @@ class Card(NamedTuple):
         return f"""
         platform_name: "CUDA" device_description_str: "{self.name}" dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
+            driver_version: "12.9.0" runtime_version: "12.9.0"
             cuda_compute_capability {{ major: {self.capability[0]} minor: {self.capability[1]} }}
             core_count: {self.cores} fpus_per_core: {self.lanes} clock_rate_ghz: {self.ghz}
             threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {self.threads}

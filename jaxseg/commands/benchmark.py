@@ -28,7 +28,7 @@ def options() -> argparse.ArgumentParser:
     add("--config", default="basass.py")
     cli.add_settings(parser)
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    add("--precision", nargs="+", choices=("bfloat16", "float32"), default=[None], help="several are swept")
+    add("--precision", nargs="+", choices=("bfloat16", "float16", "float32"), default=[None], help="several are swept")
     add(
         "--form",
         nargs="+",

@@ -35,7 +35,7 @@ class Config:
     train_fraction: float = 0.6
     validation_patches: int = 400
     norm_momentum: float = 0.99
-    precision: Literal["bfloat16", "float32", "auto"] = "auto"
+    precision: Literal["bfloat16", "float16", "float32", "auto"] = "auto"
     form: Literal["auto", "plain", "direct", "folded", "fused", "sliced"] = "auto"
     pool_gb: float | None = None
     """Memory for resident scans over all devices; by default 40% of what they have, and up to 70% of a card."""

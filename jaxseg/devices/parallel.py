@@ -28,9 +28,12 @@ _GPU_OPTIONS = {
 }
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
+def compiler_options(platform: str, several: bool = True) -> dict[str, Any]:
     """For XLA, less any that the user has set in `XLA_FLAGS`."""
     options = {"gpu": _GPU_OPTIONS, "cpu": _CPU_OPTIONS}.get(platform, {})
+    if platform == "gpu" and several:
+        # Each batch norm exchanges its sums both ways. This has other work go on meanwhile, at a cost in memory.
+        options = options | {"xla_gpu_enable_latency_hiding_scheduler": True}
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
@@ -95,7 +98,7 @@ class Team:
             in_shardings=ins,
             out_shardings=outs,
             donate_argnums=tuple(donate),
-            compiler_options=compiler_options(self.platform),
+            compiler_options=compiler_options(self.platform, several=len(self) > 1),
         )
 
     def replicate(self, tree: T) -> T:

@@ -25,10 +25,11 @@ def choose_form(name: str, platform: str) -> Form:
 
 
 def choose_dtype(precision: str, platform: str, cpu_info: Path = Path("/proc/cpuinfo")) -> jnp.dtype:
-    """For "auto", bfloat16 where the hardware multiplies it, and float32 where it would be emulated."""
-    if precision == "auto":
-        native = _cpu_has_bfloat16(cpu_info) if platform == "cpu" else platform == "tpu" or _gpus_have_bfloat16()
-        precision = "bfloat16" if native else "float32"
+    """For "auto", the 16-bit type that the hardware multiplies, or else float32. Only a GPU is given float16."""
+    if platform == "gpu":
+        return jnp.dtype(_gpus_precision() if precision == "auto" else precision)
+    if precision in ("auto", "float16"):
+        precision = "bfloat16" if platform != "cpu" or _cpu_has_bfloat16(cpu_info) else "float32"
     return jnp.dtype(precision)
 
 
@@ -39,7 +40,8 @@ def _cpu_has_bfloat16(cpu_info: Path) -> bool:
     return False
 
 
-def _gpus_have_bfloat16() -> bool:
-    """NVIDIA's have it from compute capability 8 on, so a T4 or V100 has not. Others, or none, are taken to have it."""
-    capabilities = (getattr(device, "compute_capability", "") for device in jax.devices())
-    return not any(re.match(r"[1-7]\.", capability) for capability in capabilities)
+def _gpus_precision() -> str:
+    """NVIDIA's tensor cores have float16 from compute capability 7, and bfloat16 from 8. Other makers' have both."""
+    capabilities = (re.match(r"(\d+)\.", getattr(device, "compute_capability", "")) for device in jax.devices())
+    oldest = min(int(major[1]) if major else 8 for major in capabilities)
+    return "bfloat16" if oldest >= 8 else "float16" if oldest == 7 else "float32"

@@ -85,6 +85,12 @@ class Checkpoints:
                 os.renames(path, aside)
                 continue
             names = [_name(key) for key, _ in jax.tree.leaves_with_path(like)]
+            # A run that moves to a card without bfloat16 starts to scale its loss.
+            leaves = {
+                name: leaf
+                for name, leaf in zip(names, jax.tree.leaves(like), strict=True)
+                if name == "state.loss_scale"
+            } | leaves
             lacking = [name for name in names if name not in leaves]
             require(not lacking, f"{path} is of another network or optimiser: it has no {', '.join(lacking[:3])}")
             return jax.tree.unflatten(jax.tree.structure(like), [leaves[name] for name in names])

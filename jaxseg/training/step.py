@@ -1,6 +1,7 @@
 """The training step and the validation pass, as pure functions to be mapped over the devices."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from jaxseg.ops import Form, likeliest
 from jaxseg.sampling import Clock
 from jaxseg.sampling.resident import Resident
 from jaxseg.sampling.sampler import Batch
-from jaxseg.training import averaging
+from jaxseg.training import averaging, loss_scale
 from jaxseg.training.joined import apart, for_layers, join, join_variables
 
 
@@ -49,6 +50,8 @@ class State(NamedTuple):
     """Of the epoch so far."""
     average: Any = None
     """Of the variables, if the config asks for one."""
+    loss_scale: Float[Array, ""] | None = None
+    """As a power of 2, in float16."""
 
     @property
     def product(self) -> Any:
@@ -100,7 +103,8 @@ class Stepper:
             variables = initialise(config.network, jax.random.key(seed), len(self.task.channels), self.head.width)
             optimizer = config.optimizer.build().init(variables["params"])
             average = variables if config.averaging else None
-            return State(jnp.int32(0), variables, optimizer, Tally.empty(self.classes), average)
+            power = jnp.float32(loss_scale.FIRST) if self.dtype == jnp.float16 else None
+            return State(jnp.int32(0), variables, optimizer, Tally.empty(self.classes), average, power)
 
         # Optimising a program that runs once would take ten times as long as all the rest of this.
         return jax.jit(build, compiler_options={"xla_backend_optimization_level": 0})(np.uint32(seed))
@@ -126,8 +130,13 @@ class Stepper:
         confusion = jnp.einsum("tv,pv->tp", *one_hot, preferred_element_type=jnp.float32)
         return loss, confusion
 
-    def gradients(self, variables: Any, batch: Batch, step: Array, key: PRNGKeyArray) -> tuple[Any, Any, Tally]:
-        """The whole batch's gradients before clipping, the new running statistics, and this step's tally."""
+    def gradients(
+        self, variables: Any, batch: Batch, step: Array, key: PRNGKeyArray, scale: Array | float = 1.0
+    ) -> tuple[Any, Any, Tally]:
+        """The whole batch's gradients before clipping, the new running statistics, and this step's tally.
+
+        The gradients pass through the network `scale` times as large.
+        """
         config = self.config
         momentum = norm_momentum(step, config.norm_momentum)
         mode = Mode(self.form, self.dtype, True, momentum, batch.real, parallel.total)
@@ -144,19 +153,17 @@ class Stepper:
             )
             statistics = dict(statistics)
             loss, confusion = self._score(logits, batch, statistics.pop(SIDE_LOGITS, ()))
-            return loss, (statistics, confusion)
+            return scale * loss, (statistics, loss, confusion)
 
         if config.rematerialise:
             objective = jax.checkpoint(objective, policy=_costly)
+        gradients, (statistics, loss, confusion) = jax.grad(objective, has_aux=True)(for_layers(variables["params"]))
         weights, unflatten = ravel_pytree(variables["params"])
         penalty, of_penalty = jax.value_and_grad(
             lambda weights: losses.kernel_penalty(apart(unflatten(weights)), l1=config.l1, l2=config.l2)
         )(weights)
-        (loss, (statistics, confusion)), gradients = jax.value_and_grad(objective, has_aux=True)(
-            for_layers(variables["params"])
-        )
         # Each device differentiated the whole batch's loss, so each holds its own part times the device count.
-        flat = parallel.mean(ravel_pytree(gradients)[0]) + of_penalty
+        flat = parallel.mean(ravel_pytree(gradients)[0]) / scale + of_penalty
         norm, centres = jnp.linalg.norm(flat), jnp.zeros(self.classes)
         return (
             unflatten(flat),
@@ -192,17 +199,26 @@ class Stepper:
             # Running statistics start over when the weights give way to their average.
             settled = averaging.settled_steps(state.step, total)
             age = jnp.where(settled < 0, state.step, 10 * settled) if self.config.averaging else state.step
-            gradients, statistics, tally = self.gradients(state.variables, batch, age, network)
+            power = state.loss_scale
+            scale = 1.0 if power is None else loss_scale.factor(power)
+            gradients, statistics, tally = self.gradients(state.variables, batch, age, network, scale)
             params, rate = state.variables["params"], optimizer.rate_at(clock.progress)
             direction, moments = optimizer.build().update(apart(gradients), state.optimizer, apart(params))
             params = jax.tree.map(lambda value, change: value - rate * change, params, join(direction))
+            if power is not None:
+                taken, power = loss_scale.judge(power, tally.gradient_norm)
+                params, moments, tally = jax.tree.map(
+                    partial(jnp.where, taken),
+                    (params, moments, tally),
+                    (state.variables["params"], state.optimizer, tally._replace(gradient_norm=jnp.float32(0))),
+                )
             tally = jax.tree.map(jnp.add, state.tally, tally._replace(centres=centres))
             variables, average = state.variables | join_variables(statistics) | {"params": params}, None
             if self.config.averaging:
                 average, variables = averaging.update(
                     state.average, variables, self.config.averaging, state.step, total
                 )
-            return State(state.step + 1, variables, moments, tally, average)
+            return State(state.step + 1, variables, moments, tally, average, power)
 
         return step(0, state) if count is None else lax.fori_loop(0, count, step, state)
 

@@ -16,6 +16,9 @@ from jaxseg.ops import choose_dtype
         ("auto", "cpu", None, "float32"),
         ("auto", "gpu", None, "bfloat16"),
         ("bfloat16", "cpu", "flags : avx2", "bfloat16"),
+        ("float16", "gpu", None, "float16"),
+        ("float16", "cpu", "flags : avx2", "float32"),
+        ("float16", "tpu", None, "bfloat16"),
         ("float32", "tpu", None, "float32"),
     ],
 )
@@ -28,14 +31,14 @@ def test_auto_takes_bfloat16_only_where_the_hardware_has_it(tmp_path, precision,
 @pytest.mark.parametrize(
     ("capabilities", "expected"),
     [
-        (["7.0"], "float32"),
-        (["7.5"], "float32"),
+        (["7.0"], "float16"),
+        (["8.6", "7.5"], "float16"),
         (["8.0"], "bfloat16"),
         (["12.0"], "bfloat16"),
         (["gfx942"], "bfloat16"),
         (["9.0", "6.1"], "float32"),
     ],
 )
-def test_gpus_without_bfloat16_tensor_cores_get_float32(monkeypatch, capabilities, expected):
+def test_gpus_get_what_the_oldests_tensor_cores_have(monkeypatch, capabilities, expected):
     monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(compute_capability=own) for own in capabilities])
     assert choose_dtype("auto", "gpu") == expected and choose_dtype("bfloat16", "gpu") == "bfloat16"

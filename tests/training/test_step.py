@@ -12,7 +12,9 @@ from jaxseg.devices.parallel import Team
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS, choose_dtype, choose_form
 from jaxseg.sampling.sampler import Batch, Clock
-from jaxseg.training.step import norm_momentum
+from jaxseg.storage.checkpoints import Checkpoints
+from jaxseg.training import loss_scale
+from jaxseg.training.step import State, Tally, norm_momentum
 from jaxseg.training.trainer import Trainer
 from tests import support
 from tests.support import relative_error, team
@@ -80,17 +82,57 @@ def test_dispatch_size_changes_nothing_and_epochs_compile_nothing():
     support.assert_same(together.snapshot(), apart.snapshot())
 
 
-def test_a_gpu_queues_single_steps_that_equal_the_loop(monkeypatch):
+def light(precision):
+    return support.trainer(
+        support.tiny(*support.LIGHT, "sampler.batch=2", "form=direct", f"precision={precision}"), 2, (3, 0)
+    )
+
+
+@pytest.fixture(scope="module")
+def looped():
+    """A CPU's state after one step and after three."""
+    trainer = light("float32")
+    return [trainer.advance(count, 12) or trainer.snapshot()["state"] for count in (1, 2)]
+
+
+def test_a_gpu_queues_single_steps_that_equal_the_loop(looped, monkeypatch):
     """CPU devices stand in for the cards, and their compiler ignores a card's options."""
-    settings = support.tiny("basass", "network.widths=4,", "form=direct", "precision=float32")
-    looped = support.trainer(settings, 2, (3, 0))
-    looped.advance(3, 12)
     monkeypatch.setattr(Team, "platform", "gpu")
-    queued = support.trainer(settings, 2, (3, 0))
+    queued = light("float32")
     for count in (1, 2):
         queued.advance(count, 12)
-    assert queued.step == 3 and relative_error(queued.snapshot(), looped.snapshot()) < 1e-5
+    assert queued.step == 3 and relative_error(queued.snapshot()["state"].variables, looped[1].variables) < 1e-5
     assert queued.mapped_advance._cache_size() == 1
+
+
+def test_float16_skips_a_step_that_overflows_and_otherwise_gives_float32s_gradients(looped, monkeypatch):
+    monkeypatch.setattr(Team, "platform", "gpu")
+    half = light("float16")
+    first = half.snapshot()
+
+    def step_from(power):
+        half.restore(first | {"state": first["state"]._replace(loss_scale=np.float32(power))})
+        half.advance(1, 12)
+        return half.snapshot()["state"]
+
+    skipped, taken = step_from(24), step_from(12)
+    support.assert_same(*((state.variables["params"], state.optimizer) for state in (skipped, first["state"])))
+    assert (skipped.step, skipped.loss_scale, skipped.tally.gradient_norm) == (1, 23, 0)
+    assert 12 < taken.loss_scale < 12.01
+    assert taken.tally.gradient_norm == pytest.approx(looped[0].tally.gradient_norm, rel=0.01)
+    assert relative_error(taken.optimizer[1].mu, looped[0].optimizer[1].mu) < 0.03
+
+
+def test_gradients_that_overflow_unscaled_are_not_hidden():
+    assert loss_scale.judge(jnp.float32(0), jnp.inf)[0] and not loss_scale.judge(jnp.float32(1), jnp.nan)[0]
+
+
+def test_a_run_that_moves_to_a_card_without_bfloat16_gets_a_loss_scale(tmp_path):
+    state, checkpoints = State(np.int32(5), {}, (), Tally.empty(2)), Checkpoints(tmp_path)
+    checkpoints.save(5, {"state": state})
+    checkpoints.close()
+    restored = checkpoints.restore({"state": state._replace(step=np.int32(0), loss_scale=np.float32(16))})["state"]
+    assert (restored.step, restored.loss_scale) == (5, 16)
 
 
 def test_a_dispatch_and_a_turn_of_the_epoch_read_nothing_back_from_the_devices(monkeypatch):

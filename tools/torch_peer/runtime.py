@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-PRECISIONS = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ class Runtime:
         return self.device.type == "cuda"
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        """The loss is not scaled in float16, which only spares the peer some time."""
+        narrow = torch.float16 if self.dtype == torch.float16 else torch.bfloat16
+        return torch.autocast(self.device.type, narrow, enabled=self.dtype == narrow)
 
     def without_gradients(self) -> torch.inference_mode | torch.no_grad:
         # Compiled code gains nothing from inference mode, and CUDA graph state created in it can break later training.
