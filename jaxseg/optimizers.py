@@ -66,9 +66,12 @@ class AdamW(Adam):
     """The share of the run over which the rate rises."""
 
     def direction(self) -> optax.GradientTransformation:
+        return optax.chain(super().direction(), self._decay())
+
+    def _decay(self) -> optax.GradientTransformation:
         require(self.weight_decay >= 0, "optimizer.weight_decay cannot be negative")
         require(0 <= self.warmup < 1, "optimizer.warmup must be at least 0 and below 1")
-        return optax.chain(super().direction(), optax.add_decayed_weights(self.weight_decay))
+        return optax.add_decayed_weights(self.weight_decay)
 
     def rate_at(self, progress: Array) -> Array:
         rise = jnp.clip(progress / self.warmup, 0.01, 1) if self.warmup else 1
@@ -83,10 +86,11 @@ class Muon(AdamW):
         def kinds(params: Any) -> Any:
             return jax.tree.map(lambda leaf: "wide" if leaf.ndim == 5 and leaf.shape[0] > 1 else "rest", params)
 
-        muon = optax.chain(_nesterov(self.betas[0]), optax.stateless(_orthogonalise))
-        wide = optax.chain(muon, optax.add_decayed_weights(self.weight_decay))
-        parts = optax.partition({"wide": wide, "rest": optax.flatten(self.direction())}, kinds)
-        return optax.chain(optax.flatten(self._clip()), parts)
+        # The nesting of the chains names the arrays of stored runs.
+        muon = optax.chain(optax.chain(_nesterov(self.betas[0]), optax.stateless(_orthogonalise)))
+        adam = optax.flatten(optax.chain(Adam.direction(self)))
+        parts = optax.partition({"wide": muon, "rest": adam}, kinds)
+        return optax.chain(optax.flatten(self._clip()), parts, optax.flatten(self._decay()))
 
 
 def _nesterov(beta: float) -> optax.GradientTransformation:

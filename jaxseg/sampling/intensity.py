@@ -44,11 +44,12 @@ def blur(image: Image, deviation: Setting | np.ndarray, most: float, stored: DTy
         return sum((weight * (moved(-step) + moved(step)) for step, weight in weights.items()), moved(0))
 
     # A CPU does not vectorise what it pads along the last axis, so that axis goes first, while there is nothing to do.
-    image = settle(image.astype(stored))
+    image = lax.optimization_barrier(settle(image.astype(stored)))
     for axis in (3, 2, 1):
         along = np.arange(4) == axis
         margins, line = np.outer(along, (reach, reach)), np.ones(np.where(along, image.shape, 1))
-        padded = lax.optimization_barrier(jnp.pad(image.astype(stored), margins))
+        padded = jnp.pad(image.astype(stored), margins)
+        padded = settle(padded) if axis == 3 else lax.optimization_barrier(padded)  # Sweeps must not be fused.
         image = sweep(padded, axis) * (1 / sweep(np.pad(line, margins), axis))
     return settle(image.astype(stored)).astype(jnp.float32)
 

@@ -1,6 +1,7 @@
 """Warps and intensity changes against SciPy, and what must survive them."""
 
 import mmap
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -69,6 +70,17 @@ def test_a_warped_patch_is_scipys_on_the_device_that_holds_it_and_zero_elsewhere
             want = ndimage.affine_transform(source, matrix, offset, patch, order=int(warp.linear), mode="grid-constant")
             np.testing.assert_allclose(got[slot % 2, ..., channel], want, atol=1e-4)
         assert not got[1 - slot % 2].any()
+
+
+@pytest.mark.parametrize("warp", [None, Warp(np.eye(3)[None].repeat(2, 0), True, (0,))])
+def test_an_accelerator_reads_an_unwarped_patch_as_one_block(warp):
+    def patches(rows, slots, centres):
+        return parallel.alone(lambda: cut(rows, Draws(slots, centres, warp), (4, 5, 6)))
+
+    arguments = np.zeros((2, 9, 9, 9), np.uint8), np.arange(2), np.ones((2, 3), int)
+    text = jax.export.export(jax.jit(patches), platforms=["tpu"])(*arguments).mlir_module()
+    sizes = re.findall(r"slice_sizes = array<i64: (.*?)>", text)
+    assert sizes and set(sizes) == {"1, 4, 5, 6"} and "stablehlo.while" not in text
 
 
 def test_patches_are_read_from_beyond_two_to_the_31_elements(either_way):
