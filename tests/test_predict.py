@@ -2,12 +2,14 @@ import csv
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 
 import nibabel as nib
 import numpy as np
 import pytest
 
-from tests.support import TINY, jaxseg
+from tests.support import ROOT, TINY, jaxseg
 
 CASE, CHANNELS = "phantom_000", ("flair", "t1", "t1ce", "t2")
 
@@ -139,3 +141,10 @@ def test_stroke_from_its_bids_folder(real_data, tmp_path):
     np.testing.assert_allclose(nib.load(path).affine, nib.load(dwi).affine, atol=1e-4)
     found, true = read(path) > 0, read(mask) > 0
     assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.6
+
+
+def test_opening_a_model_imports_nothing_that_most_scans_do_not_need():
+    script = "import sys, jaxseg.inference.batch, jaxseg.storage.models; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    slow = {"scipy.ndimage", "scipy.spatial", "scipy.special", "orbax", "optax", "matplotlib", "numba"}
+    assert not slow & set(imported.stdout.split())

@@ -21,6 +21,9 @@ Number = TypeVar("Number", int, float)
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _LARGEST_REUSED_BYTES = 2**28
 
+_alone = False
+"""Whether the process is one command and no more. Any other, such as a notebook's, is left as it is."""
+
 
 def positive(kind: type[Number]) -> Callable[[str], Number]:
     def number(text: str) -> Number:
@@ -48,15 +51,9 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
 
 
-def _is_alone() -> bool:
-    """A process that is not this command alone, such as a notebook's, is left as it is."""
-    arguments = sys.argv[1:]
-    return bool(arguments) and sys.orig_argv[-len(arguments) :] == arguments
-
-
 def tune_for_scans() -> None:
     """For threads that each work through one scan after another. Call it before NumPy is imported."""
-    if not _is_alone():
+    if not _alone:
         return
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its own threads would spin on the cores that these need.
     sys.setswitchinterval(2e-4)  # A thread that runs Python would hold up each of the others' NumPy calls for 5 ms.
@@ -93,7 +90,9 @@ def _outlive_readers() -> None:
 
 def run(main: Callable[[], int | None]) -> NoReturn:
     """Exit with `main`'s status; a user's mistake or a refusal by the system gives one message and status 2."""
-    if _is_alone():
+    global _alone
+    _alone = bool(arguments := sys.argv[1:]) and sys.orig_argv[-len(arguments) :] == arguments
+    if _alone:
         # Python would look through the libraries' million objects for garbage many times, and again as it exits.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxseg.data.files import cores
 from jaxseg.data.task import Shape
 from jaxseg.devices import runtime
 from jaxseg.devices.parallel import Team
@@ -24,7 +25,7 @@ _DEVIATION = 1 / 8
 """Of a sliding window's Gaussian, over its side."""
 _CARD_BYTES = 2**34
 """A card takes a network's `max_voxels` at once for each time that it has this much memory."""
-_CPU_VOXELS = 2**19
+_CORE_VOXELS = 2**18
 _LARGEST_BATCH = 16
 
 
@@ -110,7 +111,7 @@ def _whole(shape: tuple[int, ...], network: Network, sliding: Sliding | None) ->
 def voxels_at_once(network: Network, team: Team) -> int:
     """How many to gather into a batch. A card needs many to be kept busy, and a CPU no more than its caches hold."""
     if team.platform == "cpu":
-        return _CPU_VOXELS
+        return min(_CORE_VOXELS * cores(), network.max_voxels)
     return network.max_voxels * max(runtime.memory_bytes(team.local.devices) // _CARD_BYTES, 1)
 
 

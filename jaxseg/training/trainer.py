@@ -1,6 +1,7 @@
 """A network in training: its state, its scans and its compiled steps. It reads no clock and writes no file."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any
 
@@ -47,7 +48,9 @@ class Trainer:
         stripped = Profile.of([subject.traits for subject in train]).stripped
         self.stepper = Stepper(config, form, dtype, task, shares, stripped)
         self.epoch_steps = config.sampler.epoch_steps(self.slots[0])
-        self.pool = self._pool(train, config.sampler, self.slots[0], seed)
+        with ThreadPoolExecutor(1) as thread:  # Clearing the pool's memory takes about as long as compiling this.
+            initial = thread.submit(self.stepper.initial, seed)
+            self.pool = self._pool(train, config.sampler, self.slots[0], seed)
         head, overlap = self.stepper.head, config.window_overlap
         self._sliding = None if overlap is None else volume.Sliding(config.sampler.extent(self.pool.shape), overlap)
         self.forward = volume.mapped(
@@ -56,7 +59,7 @@ class Trainer:
         self.mapped_advance = team.pmap(self._advance, (None, 0, None, None, None), None, donate=[0])
         self._mapped_validate = team.pmap(partial(self.stepper.validate, self.slots[1]), (None, 0, None), None)
         self.step = 0
-        state = jax.device_get(self.stepper.initial(seed))
+        state = jax.device_get(initial.result())
         if origin:
             state = state._replace(variables=transfer.weights_for(origin, state.variables, task, head))
         self.state: State = team.replicate(state.joined())

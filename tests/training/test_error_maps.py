@@ -26,7 +26,7 @@ def test_a_few_boxes_hold_all_brains_with_less_padding():
 @pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize(("voxels", "sliding"), [(0, None), (2 * 16**3, None), (2**10, volume.Sliding((8, 8, 8), 0.5))])
 def test_each_brain_is_seen_in_its_own_box_whatever_its_neighbours(monkeypatch, voxels, sliding):
-    monkeypatch.setattr(volume, "_CPU_VOXELS", voxels)
+    monkeypatch.setattr(volume, "voxels_at_once", lambda *_: voxels)
     rng, held = np.random.default_rng(0), [(0, 1), (2, 3), (4, None)]
     brains, boxes = (
         [(8, 7, 8), (16, 9, 8), (5, 8, 8), (8, 8, 8), (8, 8, 3)],
