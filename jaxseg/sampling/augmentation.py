@@ -88,7 +88,7 @@ class Augmentation:
         stripped: bool = True,
     ) -> Float[Array, "x y z channel"]:
         """One patch with its intensities changed. What is outside the brain stays 0."""
-        x = settle(jnp.moveaxis(settle(image), -1, 0))
+        x = settle(jnp.moveaxis(image, -1, 0))
         channels, brain, stored = len(x), settle(intensity.tissue(x)), jnp.promote_types(x.dtype, jnp.float16)
         x = x.astype(jnp.float32)
         drawing, noising = jax.random.split(key)

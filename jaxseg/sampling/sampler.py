@@ -23,6 +23,7 @@ from jaxseg.devices import parallel
 from jaxseg.errors import require
 from jaxseg.models.heads import Head
 from jaxseg.ops import likeliest
+from jaxseg.sampling.fusion import settle
 from jaxseg.sampling.resident import Draws, Resident, Scans, Survey, Warp, deal_patches, from_holder, locate
 
 MIN_ACCEPTANCE = 1e-4
@@ -218,9 +219,9 @@ class Sampler:
     ) -> tuple[Batch, Array]:
         """This device's share of a batch, and the class at every centre of the whole batch."""
         draws = self.draw(resident, slots, key, clock)
-        image, label, region = self.gather(resident.scans, draws._replace(warp=warp))
+        image, label, region = settle(self.gather(resident.scans, draws._replace(warp=warp)))
         real = parallel.rank() * len(image) + jnp.arange(len(image)) < self.batch
-        mask = region & (label != IGNORED) & real[:, None, None, None]
+        mask = settle(region & (label != IGNORED) & real[:, None, None, None])
         centres = resident.scans.label[(locate(draws.slot)[0], *draws.centre.T)]
         return Batch(image, label, mask, real.astype(jnp.float32)), from_holder(centres.astype(jnp.int32), draws.slot)
 
