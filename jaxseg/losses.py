@@ -113,17 +113,32 @@ def cross_entropy_and_region_dice(logits: Logits, labels: Labels, mask: Mask, co
     return cross_entropy(logits, labels, mask, context) + 0.5 * gaps.sum()
 
 
+@jax.custom_jvp
+def _sigmoid_and_softplus(z: Array) -> tuple[Array, Array]:
+    """Written out, as JAX's `softplus` does not vectorise on every CPU."""
+    odds = jnp.exp(-abs(z))
+    return jnp.where(z > 0, 1, odds) / (1 + odds), jnp.log(1 + odds) + jnp.maximum(z, 0)
+
+
+@_sigmoid_and_softplus.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    (p, softplus), (change,) = _sigmoid_and_softplus(*primals), tangents
+    return (p, softplus), (p * (1 - p) * change, p * change)
+
+
 def sigmoid_dice_and_cross_entropy(
     region_logits: Float[Array, "*voxel region"], labels: Labels, mask: Mask, context: Context
 ) -> Scalar:
     """The mean over `context.regions` of 1 − soft Dice + binary cross-entropy, with p the sigmoid."""
-    z = jnp.moveaxis(region_logits, -1, 0).astype(jnp.float32)
-    y, shift = members(labels, context.regions), jax.lax.stop_gradient(jnp.maximum(z, 0))
-    # Written out, as `softplus` does not vectorise on every CPU.
-    inside, outside = jnp.exp(z - shift), jnp.exp(-shift)
-    p = inside / (inside + outside)
-    terms = (p * y, p, y, jnp.log(inside + outside) + shift - y * z)
-    *overlaps, nll, count = _sums(context, *(jnp.where(mask, term, 0) for term in terms), mask[None])
+
+    @jax.checkpoint  # The gradient takes the exponential again, which is quicker than storing it.
+    def sums(logits: Array) -> tuple[Array, ...]:
+        z, y = logits.astype(jnp.float32), members(labels, context.regions)
+        p, softplus = _sigmoid_and_softplus(z)
+        terms = (p * y, p, y, softplus - y * z)
+        return _sums(ALONE, *(jnp.where(mask, term, 0) for term in terms), mask[None])
+
+    *overlaps, nll, count = context.total(sums(jnp.moveaxis(region_logits, -1, 0)))
     return (_dice_gap(*overlaps) + _ratio(nll, count)).mean()
 
 

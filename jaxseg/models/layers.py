@@ -151,9 +151,8 @@ class Conv(nn.Module):
         if mode.train or act.measures(mode) or plus is not None:
             return act(form.conv_joined(parts, kernel, stencil, None, plus), mode, offset)
         scale, shift = act.affine(self.width, None, mode)
-        y = form.conv_joined(parts, kernel * scale, stencil, None, None)
-        rectified = Rectified(y, jnp.ones(self.width), offset * scale + shift)
-        return form.defer(rectified) if self.lazy else form.realise(rectified)
+        y = form.conv_relu(parts, kernel * scale, stencil, offset * scale + shift)
+        return y if self.lazy else form.realise(y)
 
 
 ConvAct = partial(Conv, act=True, lazy=True)

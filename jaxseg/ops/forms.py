@@ -72,15 +72,20 @@ class Plain(Form):
 class Direct(Form):
     """`lax`'s convolution, with those exact savings that need no extra sweep over the features."""
 
-    def linear(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
-        if stencil.up == ONES:
-            return self._correlate(x, kernel, stencil)
-        if kernel.shape[:3] == ONES:
-            return self.repeat(self._correlate(x, kernel, Stencil()), stencil.up)
+    def conv(
+        self, x: Features, kernel: Kernel, stencil: Stencil, bias: Array | None = None, plus: Array | None = None
+    ) -> Array:
+        x = self.realise(x)
         three_taps = all(side == 3 for side, factor in zip(kernel.shape[:3], stencil.up, strict=True) if factor > 1)
-        if three_taps and stencil.dilation == 1 and math.prod(x.shape[1:4]) >= _PHASES_PAY:
-            return self._by_phases(x, kernel, stencil.up)
-        return self._correlate(self.repeat(x, stencil.up), kernel, replace(stencil, up=ONES))
+        if stencil.up == ONES:
+            y = self._correlate(x, kernel, stencil, bias)
+        elif kernel.shape[:3] == ONES:
+            y = self.repeat(self._correlate(x, kernel, Stencil(), bias), stencil.up)
+        elif three_taps and stencil.dilation == 1 and math.prod(x.shape[1:4]) >= _PHASES_PAY:
+            y = _biased(self._by_phases(x, kernel, stencil.up), bias)
+        else:
+            y = self._correlate(self.repeat(x, stencil.up), kernel, replace(stencil, up=ONES), bias)
+        return y if plus is None else y + plus
 
     def conv_joined(
         self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array | None, plus: Array | None
@@ -89,6 +94,9 @@ class Direct(Form):
         if len(parts) > 1 and size <= _JOINING_PAYS:
             return _concatenated(self, parts, kernel, stencil, bias, plus)
         return super().conv_joined(parts, kernel, stencil, bias, plus)
+
+    def conv_relu(self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array) -> Array:
+        return jax.nn.relu(self.conv_joined(parts, kernel, stencil, bias, None))
 
     def defer(self, x: Rectified) -> Array:
         return self.realise(x)
@@ -111,8 +119,13 @@ class Direct(Form):
         y = self.to_space(_lax_conv(x, lax.collapse(phases, 4, 8), padding), factors)
         return y[:, *(slice(1, -1) if factor > 1 else slice(None) for factor in factors)]
 
-    def _correlate(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
-        return _lax_conv(x, kernel, _same(kernel, stencil.dilation), stencil.dilation, stencil.down)
+    def _correlate(self, x: Array, kernel: Kernel, stencil: Stencil, bias: Array | None) -> Array:
+        return _biased(_lax_conv(x, kernel, _same(kernel, stencil.dilation), stencil.dilation, stencil.down), bias)
+
+
+def _biased(y: Array, bias: Array | None) -> Array:
+    """Added in the features' own type, cuDNN takes it into the convolution, with any residual and ReLU after it."""
+    return y if bias is None else y + jnp.broadcast_to(bias, y.shape).astype(y.dtype)
 
 
 def _sums(a: Array, b: Array, weights: Array | None, first_axis: int) -> Array:
@@ -137,18 +150,19 @@ class Folded(Direct):
 
     lanes: int = 32
 
-    def _correlate(self, x: Array, kernel: Kernel, stencil: Stencil) -> Array:
+    def _correlate(self, x: Array, kernel: Kernel, stencil: Stencil, bias: Array | None) -> Array:
         taps, inputs, outputs = kernel.shape[2:]
         if stencil.down[2] > 1:
             x, kernel = x.reshape(*x.shape[:3], -1, taps * inputs), lax.collapse(kernel, 2, 4)[:, :, None]
-            return super()._correlate(x, kernel, replace(stencil, down=(*stencil.down[:2], 1)))
+            return super()._correlate(x, kernel, replace(stencil, down=(*stencil.down[:2], 1)), bias)
         fold = int(np.gcd(x.shape[3], 1 << max(self.lanes // max(inputs, outputs), 1).bit_length() - 1))
         if fold == 1 or stencil.dilation != 1 or taps not in (1, 3):
-            return super()._correlate(x, kernel, stencil)
+            return super()._correlate(x, kernel, stencil, bias)
         block, source, target, tap = np.ogrid[:taps, :fold, :fold, :taps]
         band = (block - taps // 2) * fold + source - target == tap - taps // 2
         # A matrix product would be three kernels more. The axes are x, y, block, source, in, target, tap, out.
         wide = jnp.where(band[:, :, None, :, :, None], kernel.swapaxes(2, 3)[:, :, None, None, :, None], 0).sum(6)
         wide = wide.reshape(*kernel.shape[:3], fold * inputs, fold * outputs)
-        y = super()._correlate(x.reshape(*x.shape[:3], -1, fold * inputs), wide, stencil)
+        bias = None if bias is None else jnp.tile(bias, fold)
+        y = super()._correlate(x.reshape(*x.shape[:3], -1, fold * inputs), wide, stencil, bias)
         return y.reshape(*y.shape[:3], -1, outputs)

@@ -103,6 +103,10 @@ class Form:
             y = self.conv(part, share, replace(stencil, up=ONES), plus=y)
         return y
 
+    def conv_relu(self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array) -> Features:
+        """The ReLU of `conv_joined`."""
+        return Rectified(self.conv_joined(parts, kernel, stencil, None, None), jnp.ones_like(bias), bias)
+
     def sums(self, a: Array, b: Array) -> Float[Array, "2 batch channel"]:
         """Σa and Σab over space, in float32."""
         terms = a.astype(jnp.float32), a.astype(jnp.float32) * b
