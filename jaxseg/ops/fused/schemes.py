@@ -5,26 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Winograd's F(m, 3), by m, gives m outputs of three taps from m + 2 products: after × ((taps × w) ⊙ (before × x)).
-_BEFORE = {
-    2: [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-    4: [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-}
-_TAPS = {
-    2: np.divide([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]], 2),
-    4: np.divide([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]], 24),
-}
-_AFTER = {
-    2: [[1, 1, 1, 0], [0, 1, -1, -1]],
-    4: [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-}
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+"""Where Winograd's schemes evaluate their polynomials, besides infinity."""
 
 
 class Axis(NamedTuple):
@@ -79,7 +61,7 @@ class Scheme(NamedTuple):
 
 def schemes(axis: Axis, cells: int, most: int) -> list[Scheme]:
     """The direct way, and Winograd's for up to `most` planes at once."""
-    return [_direct(axis, cells), *(_winograd(axis, cells, m) for m in _AFTER if axis.taps == 3 and m <= most)]
+    return [_direct(axis, cells), *(_winograd(axis, cells, m) for m in range(2, most + 1, 2) if axis.taps == 3)]
 
 
 def _direct(axis: Axis, cells: int) -> Scheme:
@@ -97,11 +79,22 @@ def _winograd(axis: Axis, cells: int, m: int) -> Scheme:
     read_once, written_once = (1, axis.up) if axis.backward else (axis.up, 1)
     reads, repeated = _distinct(np.arange(-1, m + 1) * axis.dilation // read_once)
     writes, summed = _distinct(np.arange(m) * axis.dilation // written_once)
-    before, after = _BEFORE[m] @ repeated, summed.T @ _AFTER[m]
-    used, taps = before.any(1) & after.any(0), _TAPS[m][:, :: -1 if axis.backward else 1]
+    before, taps, after = _minimal_filter(m)
+    before, taps, after = before @ repeated, taps[:, :: -1 if axis.backward else 1], summed.T @ after
+    used = before.any(1) & after.any(0)
     return Scheme(
         starts // read_once + reads, starts // written_once + writes, before[used], taps[used], after[:, used]
     )
+
+
+def _minimal_filter(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """F(m, 3): m outputs of three taps from m + 2 products, as `after @ ((taps @ w) * (before @ x))`."""
+    points = np.array(_POINTS[: m + 1], float)
+    others = [np.delete(points, k) for k in range(m + 1)]
+    before = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
+    taps, after = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (3, m))
+    taps[:-1] /= np.prod(points[:, None] - others, 1, keepdims=True)
+    return before, taps, after.T
 
 
 def _distinct(planes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

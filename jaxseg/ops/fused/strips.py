@@ -17,8 +17,10 @@ RUN = VECTORS * LANES
 """Voxels in a tile."""
 CHUNK = 2 * RUN
 """Voxels that are mixed at once. Every run has room for a whole number of them."""
-STRIP_BYTES = 400_000
-_LEAST_STRIP, _MOST_STRIP = 500, 2000
+MOST_PLANES = 6
+_HALOS = 8
+STRIP_BYTES = 1_000_000
+_LEAST_STRIP, _MOST_STRIP = 500, 3000
 _WEIGHT_COST = 100
 """Preparing a weight costs about as much as using it on this many voxels."""
 THREAD_WORK = 2**22
@@ -88,7 +90,7 @@ def layout(
     cells = [side // axis.phases[0] for side, axis in zip(sides, axes, strict=True)]
     # Four planes at once would multiply bfloat16's rounding errors several times over.
     scheme = min(
-        schemes(axes[0], cells[0], 4 if item_bytes == 4 else 2),
+        schemes(axes[0], cells[0], MOST_PLANES if item_bytes == 4 else 2),
         key=lambda way: len(way.taps) * (examples * len(way.reads) * cells[1] * cells[2] + _WEIGHT_COST),
     )
     source, target = (
@@ -133,7 +135,7 @@ def _cut(
     by_strips = max(
         n for n in range(1, threads + 1) if threads % n == 0 and (n == 1 or slabs * height * wide >= 128 * n)
     )
-    most = max(int(np.clip(STRIP_BYTES // (4 * runs), _LEAST_STRIP, _MOST_STRIP)) // wide, 4 * reach[0], 1)
+    most = max(int(np.clip(STRIP_BYTES // (4 * runs), _LEAST_STRIP, _MOST_STRIP if reach[0] else 1000)) // wide, _HALOS * reach[0], 1)
     if most >= height and slabs >= by_strips:
         pieces = round_up(math.ceil(slabs / ((most + reach[0]) // (height + reach[0]))), by_strips)
         rows, together = height, math.ceil(slabs / pieces)
