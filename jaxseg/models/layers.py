@@ -134,7 +134,7 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: Features | Sequence[Features], mode: Mode, plus: Array | None = None) -> Any:
-        """`plus` is a residual, which is added ahead of any `Act`."""
+        """`plus` is a residual, which is repeated if it is coarser, and added ahead of any `Act`."""
         form, parts = mode.form, [x] if isinstance(x, jax.Array | np.ndarray | Rectified) else x
         down, up = (self.factors if self.resample == way else ONES for way in ("down", "up"))
         stencil = Stencil(1 if self.resample else self.dilation, down, up)

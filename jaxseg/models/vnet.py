@@ -26,7 +26,8 @@ class Up(nn.Module):
     def __call__(self, x: Array, skip: Array, mode: Mode) -> Array:
         main = ConvAct(self.width, 3, "up")(LazyAct()(x, mode), mode)
         main = ConvAct(self.width)([main, LazyAct()(skip, mode)], mode)
-        return Conv(self.width)(main, mode, plus=Conv(self.width, 1, "up")(x, mode))
+        # A 1³ convolution commutes with repeating, and is eight times cheaper before it.
+        return Conv(self.width)(main, mode, plus=Conv(self.width, 1)(x, mode))
 
 
 class VNet(Network):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,11 @@ class Rectified(NamedTuple):
 
 
 Features = Array | Rectified
+
+
+def factors_between(coarse: Sequence[int], fine: Any) -> Factors:
+    x, y, z = (2 if 2 * few == many else 1 for few, many in zip(coarse, fine, strict=True))
+    return x, y, z
 
 
 @dataclass(frozen=True)
@@ -88,10 +93,13 @@ class Form:
     def conv(
         self, x: Features, kernel: Kernel, stencil: Stencil, bias: Array | None = None, plus: Array | None = None
     ) -> Array:
-        """With a bias for each channel, and added to the features `plus`."""
+        """With a bias for each channel, and added to the features `plus`, which are repeated if they are coarser."""
         y = self.linear(self.realise(x), kernel, stencil)
         y = y if bias is None else (y + self.along(bias)).astype(y.dtype)
-        return y if plus is None else y + plus
+        if plus is None:
+            return y
+        space = slice(self.space_axes[0], self.space_axes[-1] + 1)
+        return y + self.repeat(plus, factors_between(plus.shape[space], y.shape[space]))
 
     def conv_joined(
         self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array | None, plus: Array | None
@@ -127,7 +135,7 @@ class Form:
         return _mean_pool(self, factors, x)
 
     def repeat(self, x: Array, factors: Factors = TWOS) -> Array:
-        return _repeat(self, factors, x)
+        return x if factors == ONES else _repeat(self, factors, x)
 
     def to_channels(self, x: Array, factors: Factors = TWOS) -> Array:
         """Each block as one voxel, with a group of channels for each place in the block."""

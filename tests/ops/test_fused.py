@@ -43,7 +43,9 @@ def errors(seed, dtype):
         return rng.standard_normal(shape, np.float32).astype(dtype).astype(np.float32)
 
     affine = [None, normal(2, shape[-1]), normal(2, shape[0], shape[-1])][rng.integers(3)]
-    bias, plus = (normal(*size) if rng.integers(2) else None for size in (out_shape[-1:], out_shape))
+    coarse = [side // 2 if side % 2 == 0 and rng.integers(2) else side for side in out_shape[1:4]]
+    sizes = out_shape[-1:], (shape[0], *coarse, out_shape[-1])
+    bias, plus = (normal(*size) if rng.integers(2) else None for size in sizes)
     operands, cotangent = (normal(*shape), affine, normal(*kernel_shape), bias, plus), normal(*out_shape)
 
     def results(form, dtype, *operands):
@@ -53,11 +55,11 @@ def errors(seed, dtype):
             return form.leave(y).astype(jnp.float32)
 
         y, pull_back = jax.vjp(conv, *operands)
-        return jax.tree.leaves((y, pull_back(cotangent)))
+        return jax.tree.leaves((y, conv(*operands), pull_back(cotangent)))
 
     form = Fused(threads=int(rng.integers(1, 6)))
     got, want = jax.jit(lambda *all: (results(form, dtype, *all), results(FORMS["plain"], "float32", *all)))(*operands)
-    return [relative_error(mine, reference) for mine, reference in zip(got, want, strict=True) if reference.any()]
+    return [np.linalg.norm(a - b) / (np.linalg.norm(b) + 1) for a, b in zip(got, want, strict=True)]
 
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2}

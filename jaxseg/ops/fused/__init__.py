@@ -10,11 +10,12 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jaxtyping import Array
 
 from jaxseg.data.files import cores
-from jaxseg.ops.seam import Features, Form, Kernel, Rectified, Stencil
+from jaxseg.ops.seam import ONES, Factors, Features, Form, Kernel, Rectified, Stencil, factors_between
 
 
 def _calls() -> Any:
@@ -36,30 +37,35 @@ class Fused(Form):
         self, x: Features, kernel: Kernel, stencil: Stencil, bias: Array | None = None, plus: Array | None = None
     ) -> Array:
         x, affine = (x.x, (x.scale, x.shift)) if isinstance(x, Rectified) else (x, None)
-        return _conv(stencil, self._threads, x, affine, kernel, bias, plus)
+        if plus is None:
+            return _conv(self, stencil, ONES, x, affine, kernel, bias, None)
+        sides = np.multiply(x.shape[2:], stencil.up) // stencil.down
+        return _conv(self, stencil, factors_between(plus.shape[2:], sides), x, affine, kernel, bias, plus)
 
     def sums(self, a: Array, b: Array) -> Array:
         return _calls().sums(self._threads, a, b)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _conv(stencil: Stencil, threads: int, x: Array, affine: Any, kernel: Kernel, bias: Any, plus: Any) -> Array:
-    return _calls().forward(stencil, threads, x, affine, kernel, bias, plus)
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _conv(form: Fused, stencil: Stencil, coarse: Factors, *operands: Any) -> Array:
+    """Of the features, their scale and shift, the kernel, the bias, and a residual that is `coarse` times coarser."""
+    # With no gradient to come, the residual is seldom needed again.
+    return _calls().forward(stencil, form._threads, True, *operands)
 
 
-def _conv_forward(stencil: Stencil, threads: int, *primals: Any) -> tuple[Array, Any]:
-    x, affine, kernel, bias, plus = values = custom_vjp_primal_tree_values(primals)
+def _conv_forward(form: Fused, stencil: Stencil, coarse: Factors, *primals: Any) -> tuple[Array, Any]:
+    x, affine, kernel, bias, plus = operands = custom_vjp_primal_tree_values(primals)
     wanted = any(primal.perturbed for primal in jax.tree.leaves(primals[:2]))
-    # Flags go as the structure of the residuals, since their values would be traced.
+    # Flags go as the structure of what is saved, since their values would be traced.
     flags = [() if flag else None for flag in (wanted, bias is not None, plus is not None)]
-    return _conv(stencil, threads, *values), (x, affine, kernel, flags)
+    return _calls().forward(stencil, form._threads, False, *operands), (x, affine, kernel, flags)
 
 
-def _conv_backward(stencil: Stencil, threads: int, saved: Any, cotangent: Array) -> tuple[Any, ...]:
+def _conv_backward(form: Fused, stencil: Stencil, coarse: Factors, saved: Any, cotangent: Array) -> tuple[Any, ...]:
     wanted, biased, residual = (flag is not None for flag in saved[3])
-    gradients = _calls().backward(stencil, threads, wanted, *saved[:3], cotangent)
-    of_bias = _calls().sums(threads, cotangent, cotangent)[0].sum(0) if biased else None
-    return *gradients, of_bias, cotangent if residual else None
+    gradients = _calls().backward(stencil, form._threads, wanted, *saved[:3], cotangent)
+    pooled = cotangent if coarse == ONES else form._sum_pool(cotangent, coarse)
+    return *gradients, form.batch_sums(pooled, pooled)[0] if biased else None, pooled if residual else None
 
 
 _conv.defvjp(_conv_forward, _conv_backward, symbolic_zeros=True)

@@ -20,11 +20,10 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import register_jitable
 
 from jaxseg.errors import require
 from jaxseg.ops.fused import vectors
-from jaxseg.ops.fused.vectors import instruction, moved, pointer
+from jaxseg.ops.fused.vectors import instruction, jitable, moved, pointer
 
 VERSION = (0, 3)
 """Later minor versions only add to the structures. XLA itself refuses one that it has outgrown."""
@@ -39,8 +38,6 @@ _ADDRESSES = (ctypes.c_int64 * 64)()
 """Of `_task`, `madvise` and the kernels. Cached code cannot hold addresses, so it finds these under a symbol."""
 binding.add_symbol("jaxseg_kernels", ctypes.addressof(_ADDRESSES))
 _LOCK = threading.Lock()
-
-jitable: Any = register_jitable(error_model="numpy", _nrt=False)
 
 
 @instruction(types.CPointer(types.int64))
@@ -156,7 +153,7 @@ def _entry() -> Any:
 @cache
 def _target(kernel: Callable[..., None], item: type, slot: int) -> tuple[str, Any]:
     def typed(buffers: int, part: int) -> int:
-        kernel(_words(buffers), part, item)
+        kernel(buffers, part, item)
         return 0
 
     name = f"jaxseg_{kernel.__name__}_{item.__name__}"
@@ -166,12 +163,19 @@ def _target(kernel: Callable[..., None], item: type, slot: int) -> tuple[str, An
     return name, compiled
 
 
-def call(kernels: Sequence[Any], kernel: Any, dtype: Any, parts: int, operands: Sequence[Any], results: Any) -> Any:
-    """`kernel`'s results. Its place among all `kernels` names it alike in every process, as cached programs need."""
+def call(
+    kernels: Sequence[Any], kernel: Any, dtype: Any, parts: int, buffers: Sequence[Any], *, in_place: bool = False
+) -> Any:
+    """`kernel`'s results, which are the `buffers` that are only shapes. The first may take the last operand's place.
+
+    A kernel's place among all `kernels` names it alike in every process, as cached programs need.
+    """
+    results = [buffer for buffer in buffers if isinstance(buffer, jax.ShapeDtypeStruct)]
+    operands, aliases = buffers[: -len(results)], {len(buffers) - len(results): 1} if in_place else {}
     wide = np.dtype(dtype).itemsize == 4
     slot = 2 + 2 * kernels.index(kernel) + wide
     with _LOCK:
         name, _ = _target(kernel, np.float32 if wide else np.uint16, slot)
-    record = jax.ShapeDtypeStruct((2 * (_BUFFERS + len(operands) + len(results)),), np.int32)
-    function = jax.ffi.ffi_call(name, [record, *results], vmap_method="sequential")
+    record = jax.ShapeDtypeStruct((2 * (_BUFFERS + len(buffers)),), np.int32)
+    function = jax.ffi.ffi_call(name, [record, *results], vmap_method="sequential", input_output_aliases=aliases)
     return function(np.array([slot, parts], np.int32), *operands)[1:]

@@ -17,10 +17,12 @@ RUN = VECTORS * LANES
 """Voxels in a tile."""
 CHUNK = 2 * RUN
 """Voxels that are mixed at once. Every run has room for a whole number of them."""
-MOST_PLANES = 6
-_HALOS = 8
-STRIP_BYTES = 1_000_000
-_LEAST_STRIP, _MOST_STRIP = 500, 3000
+_STRIP_BYTES = 10**6
+_STRIP_VOXELS = {True: (500, 3000), False: (500, 1000)}
+"""The least and the most, by whether a strip has a halo. That is packed twice, so long strips pay."""
+_ROWS_TO_A_HALO = 8
+_MOST_PLANES = {4: 6, 2: 2}
+"""Of a Winograd scheme, by an item's bytes. More than two would multiply bfloat16's rounding errors."""
 _WEIGHT_COST = 100
 """Preparing a weight costs about as much as using it on this many voxels."""
 THREAD_WORK = 2**22
@@ -51,6 +53,9 @@ class Strips(NamedTuple):
     rows: int
     slabs: int
     """In a strip."""
+    per_slab: int
+    count: int
+    """Of strips."""
     reach: int
     """The rows beyond a strip that its taps read."""
     wide: int
@@ -88,9 +93,8 @@ def layout(
     """For a source of `shape`, which is channels, examples, x, y and z."""
     inputs, examples, *sides = shape
     cells = [side // axis.phases[0] for side, axis in zip(sides, axes, strict=True)]
-    # Four planes at once would multiply bfloat16's rounding errors several times over.
     scheme = min(
-        schemes(axes[0], cells[0], MOST_PLANES if item_bytes == 4 else 2),
+        schemes(axes[0], cells[0], _MOST_PLANES[item_bytes]),
         key=lambda way: len(way.taps) * (examples * len(way.reads) * cells[1] * cells[2] + _WEIGHT_COST),
     )
     source, target = (
@@ -132,10 +136,10 @@ def _cut(
     products = terms * phases * count * source.channels * target.channels
     threads = min(threads, max(slabs * height * wide * (products + 16 * runs) // THREAD_WORK, 1))
     # Threads that share the channels each pack the whole source, and those that share strips each sum all gradients.
-    by_strips = max(
-        n for n in range(1, threads + 1) if threads % n == 0 and (n == 1 or slabs * height * wide >= 128 * n)
-    )
-    most = max(int(np.clip(STRIP_BYTES // (4 * runs), _LEAST_STRIP, _MOST_STRIP if reach[0] else 1000)) // wide, _HALOS * reach[0], 1)
+    worthwhile = slabs * height * wide // (2 * count * target.channels)
+    by_strips = max(n for n in range(1, threads + 1) if threads % n == 0 and n <= max(worthwhile, 1))
+    voxels = int(np.clip(_STRIP_BYTES // (4 * runs), *_STRIP_VOXELS[reach[0] > 0]))
+    most = max(voxels // wide, _ROWS_TO_A_HALO * reach[0], 1)
     if most >= height and slabs >= by_strips:
         pieces = round_up(math.ceil(slabs / ((most + reach[0]) // (height + reach[0]))), by_strips)
         rows, together = height, math.ceil(slabs / pieces)
@@ -148,6 +152,8 @@ def _cut(
     size = round_up(used, 32) + 16
     depth = round_up(source.channels * count, VECTORS)
     by_channels = min(threads // by_strips, math.ceil(target.channels / OUTS))
+    per_slab = math.ceil(height / rows)
+    strips = (rows, together, per_slab, per_slab * math.ceil(slabs / together))
     return Strips(
-        examples, groups, terms, count, depth, rows, together, reach[0], wide, lead, used, size, by_strips, by_channels
+        examples, groups, terms, count, depth, *strips, reach[0], wide, lead, used, size, by_strips, by_channels
     )

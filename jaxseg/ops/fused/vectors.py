@@ -8,12 +8,14 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import config, extending, types
 from numba.core import cgutils, codegen
 from numba.extending import models, register_model
 
-FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_ASKED_FOR = vars(config)["CPU_FEATURES"]
+FEATURES = (codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
 OUTS, VECTORS = 8 if {"+avx512f", "+neon"} & set(FEATURES) else 4, 3
 """A tile's sums fill three quarters of the registers, of which there are 32 or 16."""
@@ -40,6 +42,8 @@ class _VectorModel(models.PrimitiveModel):
 
 vector = _Vector("vector")
 intrinsic: Any = extending.intrinsic
+jitable: Any = extending.register_jitable(error_model="numpy", _nrt=False)
+Pointer = Any
 
 
 def instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -222,10 +226,19 @@ def prefetch(b: Any, pointer: Any, index: Any) -> None:
 
 
 @intrinsic
-def pointer(_: Any, address: Any, item: Any) -> Any:
-    """To items of the NumPy type `item`."""
+def pointer(_: Any, place: Any, item: Any) -> Any:
+    """To items of the NumPy type `item`, from an address or another pointer."""
     kind = types.CPointer(item.dtype)
-    return kind(types.int64, item), lambda context, b, _, values: b.inttoptr(values[0], context.get_value_type(kind))
+
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        return (b.bitcast if isinstance(place, types.CPointer) else b.inttoptr)(values[0], context.get_value_type(kind))
+
+    return kind(place, item), emit
+
+
+@jitable
+def floats(place: Any) -> Pointer:
+    return pointer(place, np.float32)
 
 
 @intrinsic
@@ -234,12 +247,12 @@ def moved(_: Any, start: Any, items: Any) -> Any:
 
 
 @intrinsic
-def record(_: Any, address: Any, fields: Any) -> Any:
-    """The named tuple `fields`, from 32-bit integers."""
+def record(_: Any, address: Any, fields: Any, item: Any) -> Any:
+    """The named tuple `fields`, from integers of the NumPy type `item`."""
     kind = types.NamedUniTuple(types.int64, len(fields.instance_class._fields), fields.instance_class)
 
-    def emit(_: Any, b: Any, __: Any, values: Any) -> Any:
-        start = b.inttoptr(values[0], _I32.as_pointer())
+    def emit(context: Any, b: Any, _: Any, values: Any) -> Any:
+        start = b.inttoptr(values[0], context.get_value_type(item.dtype).as_pointer())
         return cgutils.pack_array(b, [b.sext(b.load(b.gep(start, [_I64(k)])), _I64) for k in range(len(kind))])
 
-    return kind(types.int64, fields), emit
+    return kind(types.int64, fields, item), emit
