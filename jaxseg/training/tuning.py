@@ -61,7 +61,9 @@ def fastest(
         return (len(forms) - 1) * max(trial, _LEAST_TRIAL_SECONDS) <= _TRIAL_SHARE * length(step)
 
     note = _note(config, team, window)
-    known = on_leader(lambda: next((form for form in (folder.forms().get(card), _read(note)) if form in forms), None))
+    known: Any = on_leader(
+        lambda: next((form for form in (folder.forms().get(card), _read(note)) if form in forms), None)
+    )
     trainer = build(replace(config, form=known or forms[0]))
     if not known and repays(_SLOWEST_STEP_SECONDS, 0):
         step, trial = _trial(trainer, clock)
