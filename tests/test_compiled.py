@@ -23,12 +23,16 @@ PROGRAM = """
   ROOT %rs = f32[8]{0} reduce-scatter(%p), to_apply=%add
 }
 
+%convolving (x: bf16[64], w: bf16[64]) -> bf16[64] {
+  ROOT %y = bf16[64]{0} convolution(%x, %w), dim_labels=b012f_o012i->b012f
+}
+
 ENTRY %main (pool: f16[1000,64]) -> bf16[64] {
   %pool = f16[1000,64]{1,0} parameter(0)
   %cut = bf16[64]{0} fusion(%pool), kind=kLoop, calls=%cutting
   %input_transpose_fusion = bf16[64]{0} fusion(%cut), kind=kInput, calls=%turning
   %a = (bf16[64]{0}, u8[0]{0}) custom-call(%cut, %cut), dim_labels=bf012_oi012->bf012, custom_call_target="__cudnn$conv"
-  %b = (bf16[64]{0}, u8[0]{0}) custom-call(%cut, %cut), dim_labels=b012f_o012i->b012f, custom_call_target="__cudnn$conv"
+  %b = bf16[64]{0} fusion(%cut, %cut), kind=kCustom, calls=%convolving
   %sum = bf16[64]{0} all-reduce-start(%cut), backend_config={"collective_backend_config":{"is_sync":true}}
   %summed = bf16[64]{0} all-reduce-done(%sum)
   %scatter = ((f32[8]{0}), f32[8]{0}) async-start(%cut), calls=%wrapped

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +25,9 @@ from jaxseg.errors import UserError
 from jaxseg.planning import choices, sizing
 from jaxseg.training.trainer import Trainer
 
+_WITHOUT_CUDNN = {"xla_gpu_experimental_enable_conv_fusion": False}
+"""With no card to tune on, XLA would spend minutes on code of its own for fusions that a card gives to cuDNN."""
+
 
 @dataclass(frozen=True)
 class _Absent(Team):
@@ -44,7 +48,7 @@ class _Absent(Team):
 
         def call(*values: Any) -> Any:
             lowered = mapped.lower(*values)
-            self.calls.append(lowered.compile)
+            self.calls.append(partial(lowered.compile, _WITHOUT_CUDNN))
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), lowered.out_info)
 
         return call
