@@ -23,8 +23,8 @@ _DATA_SHARE = 0.05
 """The most of the training voxels that a batch grows to cover, as in nnU-Net."""
 STEP_SHARE = 0.5
 """Of a device's memory."""
-_COPIES, _GPU_COPIES, _REMATERIALISED_COPIES = 5, 2.8, 2.0
-"""A step's workspace over its convolutions' outputs. A GPU's are the compiler's figures, and a fifth more for cuDNN."""
+_COPIES, _GPU_COPIES, _REMATERIALISED_COPIES = 5, 2.2, 1.6
+"""A step's workspace over its convolutions' outputs. A GPU's are the compiler's figures; the rest leaves cuDNN room."""
 _FLOAT_COPIES = 2
 """Of the image and the logits, in float32, for the augmentation and the loss."""
 _STATE_COPIES = 8
