@@ -1,6 +1,5 @@
 """The real step and pass, compiled for a card that need not be there. Nothing runs, and no scans are allocated."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -104,7 +103,6 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
             trainer.forward(trainer.variables(), jax.ShapeDtypeStruct((len(team), *images.shape[2:]), images.dtype))
             jobs["pass"] = team.calls[-1]()
         fixed, each_voxel = sizing.step_bytes(trainer.config, sizing.anatomy(config.network, phantoms.TASK))
-    voxels = -(-config.sampler.batch // len(team)) * math.prod(config.sampler.extent(trainer.pool.shape))
     if hlo_path:
         with atomic(hlo_path) as path:
             path.write_text(jobs["step"].as_text(), encoding="utf-8")
@@ -113,7 +111,7 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
     state = sum(x.nbytes for x in jax.tree.leaves(trainer.state))
     return described(trainer, setup) | {
         "rematerialised": trainer.config.rematerialise,
-        "estimated_bytes": fixed + each_voxel * voxels,
+        "estimated_bytes": fixed + each_voxel * sizing.step_voxels(config, trainer.pool.shape, team),
         "resident": trainer.slots[0],
         "pool_bytes": held,
         "peak_bytes": held + state + max(job["workspace_bytes"] for job in figures.values()),

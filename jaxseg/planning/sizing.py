@@ -65,14 +65,18 @@ def step_bytes(config: Config, network: Anatomy) -> tuple[float, float]:
     return _STATE_COPIES * 4 * network.weights, copies * features + _FLOAT_COPIES * 4 * network.ends
 
 
+def step_voxels(config: Config, window: Shape, team: Team) -> int:
+    """On each device, for scans in this window."""
+    return -(-config.sampler.batch // len(team)) * math.prod(config.sampler.extent(window))
+
+
 def within_memory(config: Config, task: Task, window: Shape, team: Team) -> Config:
     """With rematerialisation if that was left open, and a step would take more than its share of a card."""
     if config.rematerialise is not None or team.platform != "gpu":
         return config
     fixed, each_voxel = step_bytes(config, anatomy(config.network, task))
-    voxels = -(-config.sampler.batch // len(team)) * math.prod(config.sampler.extent(window))
     memory = on_leader(lambda: runtime.memory_bytes(team.local.devices))
-    return replace(config, rematerialise=fixed + each_voxel * voxels > STEP_SHARE * memory)
+    return replace(config, rematerialise=fixed + each_voxel * step_voxels(config, window, team) > STEP_SHARE * memory)
 
 
 def fit(

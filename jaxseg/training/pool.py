@@ -28,8 +28,8 @@ from jaxseg.training.error_maps import Row
 
 _SHARE, _VALIDATION_SHARE = 0.4, 0.2
 """The pool's default share of the devices' memory, and the held-out cases' share of the pool."""
-_MOST_SHARE, _FREE_SHARE = 0.7, 0.1
-"""On a card the pool grows up to the first, as long as the second stays free beside the network's needs."""
+_LEAST_SHARE, _MOST_SHARE, _FREE_SHARE = 0.15, 0.7, 0.1
+"""On a card the pool takes between the first two, so that the third stays free beside the network's needs."""
 _AHEAD_SHARE = 0.05
 """Of a card's memory, for the subjects that the next epoch brings in. Any others wait on the host."""
 TURNOVER = 32
@@ -66,15 +66,18 @@ def _bytes(tree: Any) -> int:
 
 
 def _spare_share(config: Config, task: Task, team: Team, window: Shape) -> float:
-    """What a card can give to training scans beyond the default. A CPU's memory is also its other programs'."""
+    """What a card can give to training scans beyond the default, or must take. A CPU's memory is also others'."""
     if team.platform == "cpu" or config.pool_gb:
         return 0
     fixed, each_voxel = sizing.step_bytes(config, sizing.anatomy(config.network, task))
-    step = -(-config.sampler.batch // len(team)) * math.prod(config.sampler.extent(window))
+
+    def left(voxels: float) -> float:
+        return 1 - _AHEAD_SHARE - _FREE_SHARE - (fixed + each_voxel * voxels) / runtime.memory_bytes(team.local.devices)
+
+    beside_step = left(sizing.step_voxels(config, window, team))
     # A pass keeps nothing for gradients, and so takes at most a quarter as much for each voxel.
-    needed = fixed + each_voxel * max(step, volume.voxels_at_once(config.network, team) / 4)
-    left = 1 - _AHEAD_SHARE - _FREE_SHARE - needed / runtime.memory_bytes(team.local.devices)
-    return max(min(left, _MOST_SHARE) - _SHARE, 0)
+    beside_pass = max(left(volume.voxels_at_once(config.network, team) / 4), _SHARE)
+    return max(min(beside_step, beside_pass, _MOST_SHARE), _LEAST_SHARE) - _SHARE
 
 
 def slots_for(

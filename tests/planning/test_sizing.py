@@ -72,7 +72,7 @@ def test_no_card_idles_unless_the_batch_was_set(cards, count, given, expected):
 
 @pytest.mark.parametrize(
     ("gb", "setting", "again", "whole"),
-    [(24, None, False, True), (12.6, None, True, True), (12.6, False, False, False)],
+    [(24, None, False, True), (11, None, True, True), (11, False, False, False)],
 )
 def test_a_small_card_rematerialises_before_the_patch_shrinks(cards, gb, setting, again, whole):
     team = cards(1, gb)

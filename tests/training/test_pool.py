@@ -54,6 +54,8 @@ def test_a_card_gives_the_pool_what_its_network_leaves(monkeypatch):
 
     assert share(5e8, 10**4) == pytest.approx(0.62, abs=0.01)
     assert share(5e8, 10**7) == pytest.approx(0.32, abs=0.01)
+    monkeypatch.setattr(pool.sizing, "step_bytes", lambda *_: (3e8, 0))
+    assert share(5e8, 10**4) == pytest.approx(0.17, abs=0.01), "a large step takes from the pool"
 
 
 def test_scans_that_a_card_has_no_room_for_wait_on_the_host(monkeypatch):
