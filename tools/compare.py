@@ -19,10 +19,9 @@ ROOT = Path(__file__).resolve().parents[1]
 JOBS = ("step", "pass", "epoch")
 # Few users know to have glibc keep freed memory, but on a CPU it makes PyTorch much faster.
 _KEEP_MEMORY = "glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0xffffffffff"
-_ALLOCATORS = {
-    "": {"GLIBC_TUNABLES": ""},
-    ", tuned allocator": {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{_KEEP_MEMORY}"},
-}
+# Freezing lets the compiler pack the pass's weights once and fuse what follows each convolution into it.
+_TUNED = {"GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:{_KEEP_MEMORY}", "TORCHINDUCTOR_FREEZING": "1"}
+_ON_A_CPU = {", eager": ["--no-compile"], ", compiled": ["--compile"]}
 Timings = dict[str, dict[str, float]]
 """Seconds by contender and job."""
 
@@ -56,21 +55,33 @@ def peer_for(like: dict[str, Any], jobs: list[str], args: argparse.Namespace) ->
 
 
 def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
-    peer, jobs, command = peer_for(like, list(seconds(like)), args)
-    timings = {}
+    """On a CPU both eager and compiled, and the long epoch only in the way whose step is faster."""
+    on_cpu, wanted = like["device"] == "cpu", list(seconds(like))
+    later = ["epoch"] if on_cpu and {"step", "epoch"} <= set(wanted) and like["network"] != "UNet" else []
+    timings: Timings = {}
+    ways = {}
+
+    def run(jobs: list[str], precision: str, way: str) -> None:
+        peer, jobs, command = peer_for(like, jobs, args)
+        command += [*_ON_A_CPU.get(way, []), "--precision", precision]
+        variables = os.environ | (_TUNED if on_cpu else {})
+        done = subprocess.run(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE, text=True)
+        require(done.returncode == 0, f"the PyTorch peer failed under {args.torch_python}; see --torch-python")
+        result = json.loads(done.stdout.splitlines()[-1])
+        require(
+            (result["device"] == "cpu") == on_cpu, f"PyTorch ran on {result['device']} and jaxseg on {like['device']}"
+        )
+        if theirs := result.get("step", {}).get("parameters"):
+            print(f"Parameters: {like['parameters']:,} against the peer's {theirs:,}")
+        name = f"{peer} {result['torch']}, {precision}{way}"
+        timings.setdefault(name, {}).update({job: result[job]["seconds"] for job in jobs})
+        ways[name] = precision, way
+
     for precision in args.torch_precision or [like["precision"]]:
-        for suffix, variables in _ALLOCATORS.items() if like["device"] == "cpu" else [("", {})]:
-            arguments = [*command, "--precision", precision]
-            done = subprocess.run(arguments, cwd=ROOT, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
-            require(done.returncode == 0, f"the PyTorch peer failed under {args.torch_python}; see --torch-python")
-            result = json.loads(done.stdout.splitlines()[-1])
-            require(
-                (result["device"] == "cpu") == (like["device"] == "cpu"),
-                f"PyTorch ran on {result['device']} and jaxseg on {like['device']}",
-            )
-            if theirs := result.get("step", {}).get("parameters"):
-                print(f"Parameters: {like['parameters']:,} against the peer's {theirs:,}")
-            timings[f"{peer} {result['torch']}, {precision}{suffix}"] = {job: result[job]["seconds"] for job in jobs}
+        for way in _ON_A_CPU if on_cpu else [""]:
+            run([job for job in wanted if job not in later], precision, way)
+    if later:
+        run(later, *ways[min(timings, key=lambda name: timings[name]["step"])])
     return timings
 
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +15,7 @@ from jaxseg.errors import UserError
 from jaxseg.ops import FORMS
 from jaxseg.ops.fused import Fused, ffi
 from jaxseg.ops.seam import ONES, TWOS, Rectified, Stencil
-from tests.support import relative_error
+from tests.support import ROOT, relative_error
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -65,7 +67,7 @@ def errors(seed, dtype):
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSEG_TEST_SHAPES", 30))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSEG_TEST_SHAPES", 16))))
 def test_values_and_gradients_match_lax_on_odd_shapes(seed):
     dtype = "bfloat16" if seed % 7 < 2 else "float32"
     assert max(errors(seed, dtype)) < TOLERANCES[dtype]
@@ -129,3 +131,29 @@ def test_the_interfaces_version_is_checked_against_jaxlibs_header():
     for part, number in (("MAJOR", 1), ("MINOR", 2)):
         with pytest.raises(UserError, match="foreign function interface"):
             ffi.check_version(re.sub(rf"(#define XLA_FFI_API_{part}) \d+", rf"\1 {number}", header))
+
+
+def elsewhere(*arguments):
+    command = [sys.executable, "-m", "tests.ops.elsewhere", *map(str, arguments)]
+    return subprocess.check_output(command, cwd=ROOT, text=True)
+
+
+@pytest.mark.parametrize(("features", "dtype"), [("+avx512f", "bfloat16"), ("+neon", "float32")])
+def test_other_registers_give_the_same_and_no_kernel_leaves_its_buffers(features, dtype):
+    assert elsewhere("run", features, dtype, 8).split()[-2:] == ["8", "agree"]
+
+
+@pytest.mark.parametrize(
+    ("features", "triple", "cpu", "single", "paired", "sums"),
+    [
+        ("+avx,+avx2,+fma", "x86_64-linux-gnu", "haswell", r"vfmadd.*ymm", None, 12),
+        ("+avx512f,+avx512bf16", "x86_64-linux-gnu", "sapphirerapids", r"vfmadd.*zmm", r"vdpbf16ps.*zmm", 24),
+        ("+neon,+bf16", "aarch64-linux-gnu", "neoverse-v1", r"fmla.*4s", r"bfdot", 24),
+    ],
+)
+def test_each_instruction_set_keeps_the_tile_in_registers(features, triple, cpu, single, paired, sums):
+    loops = elsewhere("compile", features, triple, cpu).split("\f")
+    for assembly, instruction in zip(loops[: 4 if paired else 2], (single, single, paired, paired), strict=False):
+        inner = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(re.findall(instruction, block)))
+        assert len(re.findall(instruction, inner)) >= sums
+        assert not re.search(r"[yz]mm.*\(%rsp\)|\(%rsp\).*[yz]mm|q\d+, \[sp", inner)

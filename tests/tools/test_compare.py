@@ -31,7 +31,8 @@ def peer(monkeypatch):
     def run(command, env, **_):
         peer.commands.append(" ".join(command))
         peer.allocators.append(env.get("GLIBC_TUNABLES"))
-        answer = {"device": peer.device, "torch": "2.0", "step": {"seconds": 3.0}, "pass": {"seconds": 4.0}}
+        answer = {"device": peer.device, "torch": "2.0", "pass": {"seconds": 4.0}, "epoch": {"seconds": 9.0}}
+        answer["step"] = {"seconds": 2.5 if "--compile" in command else 3.0}
         return subprocess.CompletedProcess(command, peer.status, f"a warning\n{json.dumps(answer)}\n")
 
     monkeypatch.setattr(compare.subprocess, "run", run)
@@ -42,17 +43,17 @@ def time_torch(*flags, **changes):
     return compare.time_torch(RESULT | changes, compare.options().parse_args(["--torch-python", "theirs", *flags]))
 
 
-def test_the_peer_gets_the_same_work_with_both_allocators(peer):
-    times = {"step": 3.0, "pass": 4.0}
-    assert time_torch("--repeats", "9", "--torch-options=--no-compile") == {
-        "PyTorch 2.0, float32": times,
-        "PyTorch 2.0, float32, tuned allocator": times,
+def test_the_peer_gets_the_same_work_eager_and_compiled_with_its_allocator_tuned(peer):
+    assert time_torch("--repeats", "9", "--torch-options=--dense", jobs=RESULT["jobs"] | {"epoch": {"seconds": 5}}) == {
+        "PyTorch 2.0, float32, eager": {"step": 3.0, "pass": 4.0},
+        "PyTorch 2.0, float32, compiled": {"step": 2.5, "pass": 4.0, "epoch": 9.0},
     }
-    assert set(peer.commands) == {
-        "theirs -m tools.torch_peer --jobs step pass --network vnet --volume 40 48 56 --subjects 2 --epoch-steps 7 "
-        "--patch 16 24 32 --batch 3 --repeats 9 --no-compile --precision float32"
-    }
-    assert peer.allocators[0] == "" and "hugetlb=1" in peer.allocators[1]
+    assert peer.commands == [
+        f"theirs -m tools.torch_peer --jobs {jobs} --network vnet --volume 40 48 56 --subjects 2 --epoch-steps 7 "
+        f"--patch 16 24 32 --batch 3 --repeats 9 --dense {way} --precision float32"
+        for jobs, way in (("step pass", "--no-compile"), ("step pass", "--compile"), ("epoch", "--compile"))
+    ]
+    assert all("hugetlb=1" in allocator and "trim_threshold" in allocator for allocator in peer.allocators)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_the_peer_has_jaxsegs_precision_unless_told(peer, ours, flags, theirs):
 
 
 def test_the_u_net_meets_dynunet_on_the_step_alone(peer):
-    assert time_torch(network="UNet")["DynUNet, PyTorch 2.0, float32"] == {"step": 3.0}
+    assert time_torch(network="UNet")["DynUNet, PyTorch 2.0, float32, eager"] == {"step": 3.0}
     assert "tools.torch_peer.dynunet --widths 4 8 --patch 16 24 32" in peer.commands[0]
 
 

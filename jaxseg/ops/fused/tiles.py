@@ -4,16 +4,16 @@ from typing import Any
 
 from jaxseg.ops.fused import vectors as vec
 from jaxseg.ops.fused.strips import CHUNK, RUN
-from jaxseg.ops.fused.vectors import LANES, OUTS, VECTORS, Pointer, jitable, moved
+from jaxseg.ops.fused.vectors import LANES, OUTS, VECTORS, Pointer, inlined, jitable, moved
 
 
-@jitable
+@inlined
 def _new_tile(sums: Pointer) -> None:
     for index in range(OUTS * VECTORS):
         sums[index] = vec.splat(0.0)
 
 
-@jitable
+@inlined
 def _add_products(like: Pointer, sums: Pointer, row: int, left: Any, right: Pointer) -> None:
     """To one row of the tile, which is the outer product of `OUTS` registers on the left and `VECTORS` on the right."""
     for v in range(VECTORS):

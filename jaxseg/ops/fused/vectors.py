@@ -43,6 +43,7 @@ class _VectorModel(models.PrimitiveModel):
 vector = _Vector("vector")
 intrinsic: Any = extending.intrinsic
 jitable: Any = extending.register_jitable(error_model="numpy", _nrt=False)
+inlined: Any = extending.register_jitable(error_model="numpy", _nrt=False, forceinline=True)
 Pointer = Any
 
 
