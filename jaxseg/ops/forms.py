@@ -85,7 +85,7 @@ class Direct(Form):
             y = _biased(self._by_phases(x, kernel, stencil.up), bias)
         else:
             y = self._correlate(self.repeat(x, stencil.up), kernel, replace(stencil, up=ONES), bias)
-        return y if plus is None else y + plus
+        return self.with_residual(y, plus)
 
     def conv_joined(
         self, parts: Sequence[Features], kernel: Kernel, stencil: Stencil, bias: Array | None, plus: Array | None

@@ -95,7 +95,9 @@ class Form:
     ) -> Array:
         """With a bias for each channel, and added to the features `plus`, which are repeated if they are coarser."""
         y = self.linear(self.realise(x), kernel, stencil)
-        y = y if bias is None else (y + self.along(bias)).astype(y.dtype)
+        return self.with_residual(y if bias is None else (y + self.along(bias)).astype(y.dtype), plus)
+
+    def with_residual(self, y: Array, plus: Array | None) -> Array:
         if plus is None:
             return y
         space = slice(self.space_axes[0], self.space_axes[-1] + 1)

@@ -51,6 +51,12 @@ OPS = {
     "up": ((2, 3, 2, 4, 3), 3, conv(up=TWOS), lambda x, w: lax_conv(repeat(x), w)),
     "up in a plane": ((1, 4, 32, 32, 2), 3, conv(up=THICK), lambda x, w: lax_conv(repeat(x, THICK), w)),
     "pointwise up": ((2, 3, 2, 4, 3), 1, conv(up=TWOS), lambda x, w: lax_conv(repeat(x), w)),
+    "coarse residual": (
+        (2, 4, 6, 8, 3),
+        3,
+        lambda form, x, w: form.conv(x, w, Stencil(), plus=form.conv(form.mean_pool(x), w, Stencil())),
+        lambda x, w: lax_conv(x, w) + repeat(lax_conv(pool(x, 0.0, lax.add) / 8, w)),
+    ),
     "merge": ((1, 16, 16, 16, 4), 3, merge, lambda x, w: lax_conv(repeat(x), w)),
     "small merge": ((2, 3, 2, 4, 4), 3, merge, lambda x, w: lax_conv(repeat(x), w)),
     "max": ((2, 4, 6, 8, 3), 1, lambda f, x, w: f.max_pool(x), lambda x, w: pool(x, -np.inf, lax.max)),
