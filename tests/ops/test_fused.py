@@ -148,7 +148,7 @@ def test_other_registers_give_the_same_and_no_kernel_leaves_its_buffers(features
     [
         ("+avx,+avx2,+fma", "x86_64-linux-gnu", "haswell", r"vfmadd.*ymm", None, 12),
         ("+avx512f,+avx512bf16", "x86_64-linux-gnu", "sapphirerapids", r"vfmadd.*zmm", r"vdpbf16ps.*zmm", 24),
-        ("+neon,+bf16", "aarch64-linux-gnu", "neoverse-v1", r"fmla.*4s", r"bfdot", 24),
+        ("+neon,+bf16", "aarch64-linux-gnu", "neoverse-v1", r"fmla.*4s", r"bfdot", 12),
     ],
 )
 def test_each_instruction_set_keeps_the_tile_in_registers(features, triple, cpu, single, paired, sums):

@@ -17,8 +17,8 @@ from numba.extending import models, register_model
 _ASKED_FOR = vars(config)["CPU_FEATURES"]
 FEATURES = (codegen.get_host_cpu_features() if _ASKED_FOR is None else _ASKED_FOR).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
-OUTS, VECTORS = 8 if {"+avx512f", "+neon"} & set(FEATURES) else 4, 3
-"""A tile's sums fill three quarters of the registers, of which there are 32 or 16."""
+OUTS, VECTORS = 8 if "+avx512f" in FEATURES else 4, 3
+"""A tile's sums fill three quarters of the registers on x86. On Arm, LLVM would spill the larger tile."""
 
 _PAIR_PRODUCTS = {"+avx512bf16": "llvm.x86.avx512bf16.dpbf16ps.512", "+bf16": "llvm.aarch64.neon.bfdot.v4f32.v8bf16"}
 _I16, _I32, _I64 = map(ir.IntType, (16, 32, 64))
