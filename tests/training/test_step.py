@@ -247,9 +247,7 @@ def test_the_real_step_lowers_for_accelerators(name, platform):
     trainer = Trainer(config.load(name, narrower), phantoms.TASK, [phantoms.subject(0)] * 2, team(2))
     dtype = choose_dtype(trainer.config.precision, platform)
     trainer.stepper = replace(trainer.stepper, form=choose_form("auto", platform), dtype=dtype)
-    exported = jax.export.export(jax.jit(trainer.mapped_advance), platforms=[platform])(
-        *trainer.advance_arguments(60, 3000)
-    )
+    exported = jax.export.export(trainer.mapped_advance, platforms=[platform])(*trainer.advance_arguments(60, 3000))
     text = exported.mlir_module()
     convolutions = [line.rpartition(" : ")[2] for line in text.splitlines() if "stablehlo.convolution" in line]
     assert len(convolutions) > 50 and all(set(re.findall(r"x(\w?f\d+)>", line)) == {"bf16"} for line in convolutions)
