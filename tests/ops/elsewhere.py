@@ -72,7 +72,10 @@ def compile_tiles(triple, cpu):
     integer, floats, table = numba.int64, *map(numba.types.CPointer, (numba.float32, numba.int32))
     for item in (floats, numba.types.CPointer(numba.uint16)):
         for function, signature in (
-            (tiles.multiply, (item, floats, table, integer, floats, floats, integer, integer)),
+            (
+                tiles.multiply,
+                (floats, table, integer, floats, floats, integer, integer, numba.types.Tuple([item, integer] * 2)),
+            ),
             (tiles.correlate, (item, table, integer, item, integer, integer, floats)),
         ):
             compiled = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)

@@ -99,7 +99,7 @@ def convolve(addresses: int, part: int, item: Any) -> None:
             )
 
     for index in strips:
-        strip = _strip(ins, cut, index)
+        strip, following = _strip(ins, cut, index), _strip(ins, cut, min(index + 1, cut.count - 1))
         tiles.clear(stage, ins.planes * in_apart)
         for channel in range(ins.channels):
             rows.read(source, cut, strip, channel, cut.reach, moved(stage, cut.lead))
@@ -135,8 +135,11 @@ def convolve(addresses: int, part: int, item: Any) -> None:
                 block, phase = divmod(panel, phases)
                 weights = moved(floats(at.panels), ((term * phases + phase) * blocks + block) * depth * OUTS)
                 out = moved(results, block * OUTS * out_apart + phase * cut.size)
+                to_read = rows.start(source, cut, following, block * OUTS, term)
+                to_write = rows.start(target, cut, strip, block * OUTS, term)
+                soon = to_read, cut.examples * ins.x * ins.y * ins.z, to_write, cut.examples * outs.x * outs.y * outs.z
                 tiles.multiply(
-                    runs, words, moved(offsets, phase * cut.depth), depth, weights, out, out_apart, strip.length
+                    words, moved(offsets, phase * cut.depth), depth, weights, out, out_apart, strip.length, soon
                 )
 
         for channel in channels if task.writes else range(0):

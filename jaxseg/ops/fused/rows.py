@@ -40,6 +40,15 @@ class Ending(NamedTuple):
 
 
 @jitable
+def start(volume: Volume, cut: Strips, strip: Strip, channel: int, index: int) -> Pointer:
+    """Where a strip begins in one of its planes, or in the last, for prefetching."""
+    side, (example, group) = volume.side, divmod(strip.slab, cut.groups)
+    plane = volume.planes[group * side.planes + min(index, side.planes - 1)]
+    planes_before = (min(channel, side.channels - 1) * cut.examples + example) * side.x + plane
+    return moved(volume.data, (planes_before * side.y + strip.row * side.phases_y) * side.z)
+
+
+@jitable
 def read(volume: Volume, cut: Strips, strip: Strip, channel: int, reach: int, runs: Pointer) -> None:
     """Through the norm and ReLU, into runs by plane and phase. What lies outside the volume is left as it was."""
     side = volume.side

@@ -22,12 +22,19 @@ def _add_products(like: Pointer, sums: Pointer, row: int, left: Any, right: Poin
 
 @jitable
 def multiply(
-    like: Pointer, source: Pointer, offsets: Pointer, depth: int, panel: Pointer, out: Pointer, apart: int, length: int
+    source: Pointer, offsets: Pointer, depth: int, panel: Pointer, out: Pointer, apart: int, length: int, soon: Any
 ) -> None:
-    """`OUTS` channels of a run. A tile is those by `RUN` voxels, summed over the source's channels and links."""
-    sums, voxels = vec.registers(), vec.registers()
+    """`OUTS` channels of a run. A tile is those by `RUN` voxels, summed over the source's channels and links.
+
+    Memory would be idle meanwhile, so it fetches what is needed `soon`: two places, and the step between their channels.
+    """
+    sums, voxels, like = vec.registers(), vec.registers(), soon[0]
     for start in range(0, length, RUN):
         _new_tile(sums)
+        for o in range(OUTS):
+            for line in range(0, RUN, 16 * vec.per_word(like)):
+                vec.prefetch(soon[0], o * soon[1] + start + line)
+                vec.prefetch(soon[2], o * soon[3] + start + line)
         for k in range(depth):
             for v in range(VECTORS):
                 voxels[v] = vec.words(moved(source, start), offsets[k] + v * LANES)
