@@ -48,12 +48,20 @@ def _layout(x: Array, kernel: Kernel, stencil: Stencil, threads: int, *, backwar
     return layout(axes, x.shape, outputs, x.dtype.itemsize, threads)
 
 
+def _mixed(shares: np.ndarray, taps: Array) -> Array:
+    """The direct scheme only takes the taps in order, or backward in reverse, and then a product would be a waste."""
+    for step in (1, -1):
+        if np.array_equal(shares, np.eye(len(taps))[::step]):
+            return taps if step == 1 else jnp.flip(taps, 0)
+    return jnp.tensordot(shares, taps, 1)
+
+
 def _panels(plan: Layout, per_word: int, backward: bool, kernel: Kernel) -> Array:
     """`[term, phase, block of the target, source's word, link, target's channel, channel in the word]`."""
     inner = (OUTS, per_word) if backward else (per_word, OUTS)
     kernel = jnp.pad(kernel, [(0, 0)] * 3 + [(0, -size % n) for size, n in zip(kernel.shape[3:], inner, strict=True)])
-    mixed = jnp.tensordot(plan.weights, lax.collapse(kernel, 0, 3), 1)
-    mixed = mixed.reshape(*mixed.shape[:3], -1, inner[0], kernel.shape[4] // inner[1], inner[1])
+    mixed = _mixed(plan.weights.reshape(-1, plan.weights.shape[-1]), lax.collapse(kernel, 0, 3))
+    mixed = mixed.reshape(*plan.weights.shape[:3], -1, inner[0], kernel.shape[4] // inner[1], inner[1])
     return mixed.transpose((0, 1, 3, 5, 2, 4, 6) if backward else (0, 1, 5, 3, 2, 6, 4))
 
 

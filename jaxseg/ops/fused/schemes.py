@@ -33,12 +33,14 @@ class Links(NamedTuple):
     """With a last axis that marks the taps whose sum weighs the link. Taps on one repeated voxel share a link."""
 
 
-def links(axis: Axis) -> Links:
+def links(axis: Axis, cells: int) -> Links:
+    """Less those that reach outside from every cell, as all but one do across a single slice."""
     found: list[dict[tuple[int, int], np.ndarray]] = [defaultdict(lambda: np.zeros(axis.taps)) for _ in range(2)]
     for out, tap in np.ndindex(axis.up, axis.taps):
         cell, inner = divmod((out + axis.dilation * (tap - (axis.taps - 1) // 2)) // axis.up, axis.down)
         target, link = (inner, (out, -cell)) if axis.backward else (out, (inner, cell))
-        found[target][link][tap] = 1
+        if abs(cell) < cells:
+            found[target][link][tap] = 1
     ordered = [sorted(each.items()) for each in found[: axis.phases[1]]]
     places = np.array([[link for link, _ in each] for each in ordered])
     return Links(places[..., 0], places[..., 1], np.array([[taps for _, taps in each] for each in ordered]))
@@ -65,7 +67,7 @@ def schemes(axis: Axis, cells: int, most: int) -> list[Scheme]:
 
 
 def _direct(axis: Axis, cells: int) -> Scheme:
-    (sources, targets), each, groups = axis.phases, links(axis), np.arange(cells)[:, None]
+    (sources, targets), each, groups = axis.phases, links(axis, cells), np.arange(cells)[:, None]
     planes, before = _distinct((each.cell * sources + each.phase).ravel())
     after = np.eye(targets).repeat(each.cell.shape[1], 1)
     return Scheme(

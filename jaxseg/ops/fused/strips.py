@@ -24,7 +24,7 @@ _ROWS_TO_A_HALO = 8
 _MOST_PLANES = {4: 6, 2: 2}
 """Of a Winograd scheme, by an item's bytes. More than two would multiply bfloat16's rounding errors."""
 _WEIGHT_COST = 100
-"""Preparing a weight costs about as much as using it on this many voxels."""
+"""Mixing a weight for a term costs about as much as using it on this many voxels."""
 THREAD_WORK = 2**22
 """The multiplications that repay waking a thread."""
 
@@ -93,10 +93,9 @@ def layout(
     """For a source of `shape`, which is channels, examples, x, y and z."""
     inputs, examples, *sides = shape
     cells = [side // axis.phases[0] for side, axis in zip(sides, axes, strict=True)]
-    scheme = min(
-        schemes(axes[0], cells[0], _MOST_PLANES[item_bytes]),
-        key=lambda way: len(way.taps) * (examples * len(way.reads) * cells[1] * cells[2] + _WEIGHT_COST),
-    )
+    ways, area = schemes(axes[0], cells[0], _MOST_PLANES[item_bytes]), examples * cells[1] * cells[2]
+    unmixed = ways[0] if all(axis.up == 1 for axis in axes) else None
+    scheme = min(ways, key=lambda way: len(way.taps) * (area * len(way.reads) + _WEIGHT_COST * (way is not unmixed)))
     source, target = (
         Side(
             channels,
@@ -107,7 +106,7 @@ def layout(
         )
         for end, (channels, planes) in enumerate([(inputs, scheme.reads), (outputs, scheme.writes)])
     )
-    y, z = links(axes[1]), links(axes[2])
+    y, z = links(axes[1], cells[1]), links(axes[2], cells[2])
     weights = np.einsum("ta,pib,qjc->tpqijabc", scheme.taps, y.taps, z.taps)
     weights = weights.reshape(len(weights), target.phases_y * target.phases_z, -1, math.prod(weights.shape[-3:]))
     reach = int(abs(y.cell).max()), int(abs(z.cell).max())
