@@ -80,7 +80,7 @@ def test_what_is_missing_is_named_at_once(check):
 
 @pytest.mark.usefixtures("unoptimised")
 def test_the_read_back_notices_a_scan_that_is_read_in_anothers_place(monkeypatch):
-    monkeypatch.setattr(gpu_parts.runtime, "start", lambda _: None)
+    monkeypatch.setattr(gpu_parts.runtime, "start", lambda: None)
     settings = ("sampler.patch=4", "sampler.batch=8", "network.widths=4,")
     setup = Setup("", settings, 1, (), (32, 32, 32), 3, 1)
     assert gpu_parts.read_back(setup)
