@@ -30,7 +30,9 @@ def options() -> argparse.ArgumentParser:
     parser = benchmark.options()
     parser.prog, parser.description = "python -m tools.compare", __doc__
     parser.add_argument("--torch-python", default=sys.executable, metavar="PATH", help="a Python that has PyTorch")
-    parser.add_argument("--torch-precision", nargs="+", choices=("bfloat16", "float32"), help="default: jaxseg's")
+    parser.add_argument(
+        "--torch-precision", nargs="+", choices=("bfloat16", "float16", "float32"), help="default: jaxseg's"
+    )
     parser.add_argument("--torch-options", default="", metavar="TEXT", help="passed on to tools.torch_peer")
     return parser
 

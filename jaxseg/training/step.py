@@ -126,9 +126,14 @@ class Stepper:
         predicted = likeliest(self.head.class_logits(jnp.moveaxis(lax.stop_gradient(logits), -1, 0))).ravel()
         classes = jnp.arange(self.classes)[:, None]
         true = (batch.label.ravel() == classes) & batch.mask.ravel()
-        one_hot = (rows.astype(jnp.bfloat16) for rows in (true, predicted == classes))
-        confusion = jnp.einsum("tv,pv->tp", *one_hot, preferred_element_type=jnp.float32)
-        return loss, confusion
+
+        def count(kind: Any, total: Any) -> Array:
+            one_hot = (rows.astype(kind) for rows in (true, predicted == classes))
+            return jnp.einsum("tv,pv->tp", *one_hot, preferred_element_type=total).astype(jnp.float32)
+
+        # Each in the type that it multiplies fastest.
+        cpu, others = partial(count, jnp.int8, jnp.int32), partial(count, jnp.bfloat16, jnp.float32)
+        return loss, lax.platform_dependent(cpu=cpu, default=others)
 
     def gradients(
         self, variables: Any, batch: Batch, step: Array, key: PRNGKeyArray, scale: Array | float = 1.0
