@@ -57,7 +57,7 @@ def peer_for(like: dict[str, Any], jobs: list[str], args: argparse.Namespace) ->
 
 
 def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
-    """On a CPU both eager and compiled, and the long epoch only in the way whose step is faster."""
+    """On a CPU both eager and compiled, unless the options name one, and the long epoch only in the way whose step is faster."""
     on_cpu, wanted = like["device"] == "cpu", list(seconds(like))
     later = ["epoch"] if on_cpu and {"step", "epoch"} <= set(wanted) and like["network"] != "UNet" else []
     timings: Timings = {}
@@ -79,8 +79,9 @@ def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
         timings.setdefault(name, {}).update({job: result[job]["seconds"] for job in jobs})
         ways[name] = precision, way
 
+    asked = [way for way, flags in _ON_A_CPU.items() if flags[0] in shlex.split(args.torch_options)]
     for precision in args.torch_precision or [like["precision"]]:
-        for way in _ON_A_CPU if on_cpu else [""]:
+        for way in asked or _ON_A_CPU if on_cpu else [""]:
             run([job for job in wanted if job not in later], precision, way)
     if later:
         run(later, *ways[min(timings, key=lambda name: timings[name]["step"])])

@@ -18,10 +18,10 @@ FORMS: dict[str, Form] = {"plain": Plain(), "direct": Direct(), "folded": Folded
 
 
 def choose_form(name: str, platform: str) -> Form:
-    """The form called `name`, or for "auto" the default on `platform`."""
-    if name == "auto":
+    """The form called `name`, or the default on `platform`. The CPU's own runs nowhere else."""
+    if name in ("auto", "fused", "sliced"):  # Stored runs and scripts call the CPU's form "sliced".
         name = "fused" if platform == "cpu" else "folded"
-    return FORMS["fused" if name == "sliced" else name]  # Its name in stored runs and in scripts.
+    return FORMS[name]
 
 
 def choose_dtype(precision: str, platform: str, cpu_info: Path = Path("/proc/cpuinfo")) -> jnp.dtype:
@@ -34,9 +34,9 @@ def choose_dtype(precision: str, platform: str, cpu_info: Path = Path("/proc/cpu
 
 
 def _cpu_has_bfloat16(cpu_info: Path) -> bool:
-    """XLA has matrix products for x86's two extensions and for Arm's. Only Linux says whether they are there."""
+    """The kernels use x86's instruction for it, or Arm's. Only Linux says whether they are there."""
     with suppress(OSError):
-        return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(cpu_info.read_text().split())
+        return not {"avx512_bf16", "bf16"}.isdisjoint(cpu_info.read_text().split())
     return False
 
 

@@ -126,5 +126,5 @@ def test_sums_over_space_of_a_large_volume(name):
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_the_cpu_form_is_not_an_accelerator_default(platform):
-    assert choose_form("auto", platform) is not FORMS["fused"]
+    assert all(choose_form(name, platform) is not FORMS["fused"] for name in ("auto", "fused", "sliced"))
     assert choose_form("auto", "cpu") is choose_form("sliced", "cpu") is FORMS["fused"]
