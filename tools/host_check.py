@@ -29,8 +29,8 @@ from jaxseg.data.layouts import find_dataset
 from jaxseg.data.task import Task
 
 CONFIG = Path(__file__).with_name("one_layer.py")
-SAMPLERS = {"Balanced": (8, []), "BaseASS": (4, ["sampler=BaseASS", "sampler.patch=64", "sampler.batch=10"])}
-"""Epochs and settings, for quick.py's sampler and for basass.py's."""
+SAMPLERS = {"Balanced": 8, "BaseASS": 4}
+"""How many epochs each is given."""
 _EPOCH_STEPS = 60
 _WARMING_EPOCHS = 2
 """The first compiles the step, and the second the error maps."""
@@ -81,9 +81,9 @@ def _training(data: Path, work: Path, subjects: int, pool_gb: float) -> None:
 
     cases, coding = link(data, work / "subjects", subjects), find_dataset(data).coding
     assert coding
-    for name, (epochs, settings) in SAMPLERS.items():
+    for name, epochs in SAMPLERS.items():
         options = "--config", CONFIG, "--data", cases, "--labels", coding.name, "--fold", "all", "--out", work / name
-        settings = [*settings, f"sampler.steps_per_epoch={_EPOCH_STEPS}", f"pool_gb={pool_gb}"]
+        settings = [f"sampler={name}", f"sampler.steps_per_epoch={_EPOCH_STEPS}", f"pool_gb={pool_gb}"]
         _seconds("jaxseg", "train", *options, "--steps", epochs * _EPOCH_STEPS, "--set", *settings)
         log = [line for line in RunFolder(work / name).records() if line["kind"] == "train"]
         shares = [line["waiting"] for line in log[_WARMING_EPOCHS:]]
@@ -118,7 +118,7 @@ def main() -> None:
     add("--model", type=Path, help="also time one scan with this model, from the process's start")
     add("--subjects", type=int, default=1250)
     add("--pool-gb", type=float, default=4.0)
-    add("--scans", type=int, default=200)
+    add("--scans", type=int, default=160)
     add("--copy", choices=("prepared", "unpacked"), help=argparse.SUPPRESS)
     add("--out", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
