@@ -87,5 +87,5 @@ def compile_tiles(triple, cpu):
 
 
 if __name__ == "__main__":
-    assert vectors.FEATURES == sys.argv[2].split(",")
+    assert sys.argv[2].split(",") == vectors.FEATURES
     {"run": run, "compile": compile_tiles}[sys.argv[1]](*sys.argv[3:])

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numba
 import numpy as np
 import pytest
 
 from jaxseg.errors import UserError
 from jaxseg.ops import FORMS
-from jaxseg.ops.fused import Fused, ffi
+from jaxseg.ops.fused import Fused, ffi, vectors
 from jaxseg.ops.seam import ONES, TWOS, Rectified, Stencil
 from tests.support import ROOT, relative_error
 
@@ -82,6 +83,38 @@ def test_the_kernels_gradient_needs_none_for_the_image():
     assert relative_error(gradient(Fused(2)), gradient(FORMS["plain"])) < 1e-4
 
 
+def test_float64_weights_and_a_residual_of_another_type_are_taken():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, 4, 3, 5, 3), np.float32)
+    weights = [rng.standard_normal(shape) for shape in (3, 3, [3] * 5, 3)]
+
+    def loss(form, scale, shift, kernel, bias):
+        features = Rectified(form.enter(x), scale, shift)
+        return jnp.sin(form.conv(features, kernel, Stencil(), bias, form.enter(x).astype(jnp.bfloat16))).sum()
+
+    with jax.enable_x64():
+        got = jax.jit(jax.grad(lambda weights: loss(Fused(), *weights)))(weights)
+    want = jax.jit(jax.grad(lambda weights: loss(FORMS["plain"], *weights)))(weights)
+    assert max(map(relative_error, got, want)) < 1e-4
+
+
+def test_a_convolution_whose_gradient_is_cut_off_adds_none():
+    cut = jax.custom_vjp(lambda y: y)
+    cut.defvjp(lambda y: (y, None), lambda *_: (None,))
+    ones = np.ones((1,) * 5, np.float32)
+    assert jax.jit(jax.grad(lambda kernel: (cut(Fused().conv(ones, kernel, Stencil())) + kernel).sum()))(ones) == 1
+
+
+def test_a_residual_that_is_also_the_input_is_not_written_over_while_it_is_read():
+    x, kernel = (np.random.default_rng(0).random(shape, np.float32) for shape in ((1, 14, 50, 50, 1), (3, 3, 3, 1, 1)))
+
+    def block(form, x):
+        x = jnp.sin(form.enter(x))
+        return form.leave(form.conv(x, kernel, Stencil(), plus=x))
+
+    assert relative_error(*jax.jit(lambda x: (block(Fused(), x), block(FORMS["plain"], x)))(x)) < 1e-5
+
+
 def test_threads_give_the_same_bits_every_time():
     rng, form = np.random.default_rng(0), Fused(threads=5)
     x, kernel = rng.standard_normal((8, 2, 20, 30, 30), np.float32), rng.standard_normal((3, 3, 3, 8, 8), np.float32)
@@ -110,7 +143,6 @@ def test_a_nan_is_not_rectified_away(dtype):
         ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(2, up=TWOS), {}),
         ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {"bias": np.ones(3, np.float32)}),
         ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {"plus": np.ones((2, 1, 4, 4, 3), np.float32)}),
-        ((2, 1, 4, 4, 4), (3, 3, 3, 2, 2), Stencil(), {"plus": np.ones((2, 1, 4, 4, 4), jnp.bfloat16)}),
     ],
 )
 def test_operands_that_do_not_fit_never_reach_a_kernel(shape, kernel, stencil, others):
@@ -131,6 +163,29 @@ def test_the_interfaces_version_is_checked_against_jaxlibs_header():
     for part, number in (("MAJOR", 1), ("MINOR", 2)):
         with pytest.raises(UserError, match="foreign function interface"):
             ffi.check_version(re.sub(rf"(#define XLA_FFI_API_{part}) \d+", rf"\1 {number}", header))
+
+
+@vectors.jitable
+def doubled(x):
+    return 2 * x
+
+
+def test_kernels_compile_whatever_the_state_of_numbas_cache_and_settings(tmp_path, monkeypatch):
+    def hits():
+        compiled = ffi._compiled(lambda x: doubled(x), "doubled", 1)
+        assert compiled.ctypes(21) == 42
+        return compiled.cache_hits
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    assert [hits(), hits(), numba.config.DISABLE_JIT] == [0, 1, 1]
+    for suffix in ("nbi", "nbc"):
+        next(tmp_path.rglob(f"*.{suffix}")).write_bytes(b"")
+        assert [hits(), hits(), hits()] == [0, 0, 1]
+    monkeypatch.setattr(numba.config, "OPT", type(numba.config.OPT)(0))
+    assert hits() == 0
+    monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])  # No folder can be written.
+    assert hits() == 0
 
 
 def elsewhere(*arguments):

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array
 
 from jaxseg.data.files import cores
@@ -36,7 +36,10 @@ class Fused(Form):
     def conv(
         self, x: Features, kernel: Kernel, stencil: Stencil, bias: Array | None = None, plus: Array | None = None
     ) -> Array:
+        if plus is not None and plus.dtype != (x.x if isinstance(x, Rectified) else x).dtype:
+            return self.with_residual(self.conv(x, kernel, stencil, bias), plus)
         x, affine = (x.x, (x.scale, x.shift)) if isinstance(x, Rectified) else (x, None)
+        affine, kernel, bias = jax.tree.map(lambda weights: weights.astype(np.float32), (affine, kernel, bias))
         if plus is None:
             return _conv(self, stencil, ONES, x, affine, kernel, bias, None)
         sides = np.multiply(x.shape[2:], stencil.up) // stencil.down
@@ -62,6 +65,8 @@ def _conv_forward(form: Fused, stencil: Stencil, coarse: Factors, *primals: Any)
 
 
 def _conv_backward(form: Fused, stencil: Stencil, coarse: Factors, saved: Any, cotangent: Array) -> tuple[Any, ...]:
+    if isinstance(cotangent, SymbolicZero):
+        return (None,) * 5
     wanted, biased, residual = (flag is not None for flag in saved[3])
     gradients = _calls().backward(stencil, form._threads, wanted, *saved[:3], cotangent)
     pooled = cotangent if coarse == ONES else form._sum_pool(cotangent, coarse)

@@ -75,11 +75,11 @@ def _shape(side: Side, examples: int) -> tuple[int, ...]:
 
 
 def _convolve(
-    plan: Layout, x: Array, panels: Array | None, affines: Any, beside: Array | None, ending: Ending, **how: bool
+    plan: Layout, x: Array, panels: Any, affines: Any, beside: Any, ending: Ending, backward: bool, **how: bool
 ) -> Any:
     """The target, unless there are no panels, and each share of the strips' sums and gradients if it is `backward`."""
-    (source, target, cut, scheme), per_word, backward = plan[:4], 4 // x.dtype.itemsize, how.pop("backward")
-    near = _shape(target, cut.examples) // 2 ** np.array([0, 0, *ending[2:]])
+    (source, target, cut, scheme), per_word = plan[:4], 4 // x.dtype.itemsize
+    near = _shape(target, cut.examples) // 2 ** np.array([0, 0, ending.coarse_x, ending.coarse_y, ending.coarse_z])
     fits = beside is None or (beside.shape, beside.dtype) == (tuple(near), x.dtype)
     _check(fits, f"expected {x.dtype} features of {_shape(target, cut.examples)}")
     phases, blocks = target.phases_y * target.phases_z, math.ceil(target.channels / OUTS)
@@ -119,10 +119,8 @@ def forward(
     """`in_place` writes over `plus`, which XLA first copies if it is needed again."""
     plan = _layout(x, kernel, stencil, threads, backward=False)
     factors = ONES if plus is None else factors_between(plus.shape[2:], plan.target[1:4])
-    panels, ending = (
-        _panels(plan, 4 // x.dtype.itemsize, False, kernel),
-        Ending(0, plus is not None, *np.subtract(factors, 1)),
-    )
+    panels = _panels(plan, 4 // x.dtype.itemsize, False, kernel)
+    ending = Ending(0, plus is not None, *np.subtract(factors, 1))
     affines = (*affine, 0) if affine else (), (1, 0 if bias is None else bias)
     in_place = in_place and plus is not None and factors == ONES
     return _convolve(plan, x, panels, affines, plus, ending, backward=False, in_place=in_place)[0]

@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
+from numba.core import caching, cgutils
 
 from jaxseg.errors import require
 from jaxseg.ops.fused import vectors
@@ -28,6 +29,7 @@ from jaxseg.ops.fused.vectors import instruction, jitable, moved, pointer
 VERSION = (0, 3)
 """Later minor versions only add to the structures. XLA itself refuses one that it has outgrown."""
 _EXTENSION, _API, _CONTEXT, _OPERANDS, _RESULTS, _FUTURE = 1, 2, 3, 5, 10, 21
+_COUNT, _ITEMS, _DATA, _RANK, _SIDES = 2, 4, 3, 4, 5  # Of a list of buffers, and of a buffer.
 _DESTROY_ERROR, _SCHEDULE, _CREATE_FUTURE, _SET_AVAILABLE = 8, 17, 19, 20
 # The call's first result is its own record, which outlives the call's frame. The buffers' addresses follow these.
 _BEGUN, _LEFT, _KERNEL, _PROMISE, _KEEP_PROMISE, _BUFFERS = range(6)
@@ -69,16 +71,16 @@ def _words(address: int) -> Any:
 
 @jitable
 def _data(buffers: Any, index: int) -> int:
-    return _words(_words(buffers[4])[index])[3]
+    return _words(_words(buffers[_ITEMS])[index])[_DATA]
 
 
 @jitable
 def _ask_for_huge_pages(buffer: int) -> None:
     """XLA maps its workspace anew for each call, and faulting that in by 4 KB would cost a fifth of a pass."""
-    size = 2 if pointer(buffer, np.int32)[4] == _BFLOAT16 else 4
-    for axis in range(_words(buffer)[4]):
-        size *= _words(_words(buffer)[5])[axis]
-    start, end = (_words(buffer)[3] + _HUGE_PAGE - 1) & -_HUGE_PAGE, (_words(buffer)[3] + size) & -_HUGE_PAGE
+    fields, size = _words(buffer), 2 if pointer(buffer, np.int32)[4] == _BFLOAT16 else 4
+    for axis in range(fields[_RANK]):
+        size *= _words(fields[_SIDES])[axis]
+    start, end = (fields[_DATA] + _HUGE_PAGE - 1) & -_HUGE_PAGE, (fields[_DATA] + size) & -_HUGE_PAGE
     if _addresses()[1] and start < end:
         _call(_addresses()[1], start, end - start, _USE_HUGE_PAGES)
 
@@ -101,11 +103,11 @@ def _handler(address: int) -> int:
     api, operands, results = _words(frame[_API]), moved(frame, _OPERANDS), moved(frame, _RESULTS)
     call, place = pointer(_data(operands, 0), np.int32), _data(results, 0)
     record, parts, task = _words(place), call[1], _addresses()[0]
-    for index in range(1, operands[2]):
+    for index in range(1, operands[_COUNT]):
         record[_BUFFERS + index - 1] = _data(operands, index)
-    for index in range(1, results[2]):
-        record[_BUFFERS + operands[2] + index - 2] = _data(results, index)
-        _ask_for_huge_pages(_words(results[4])[index])
+    for index in range(1, results[_COUNT]):
+        record[_BUFFERS + operands[_COUNT] + index - 2] = _data(results, index)
+        _ask_for_huge_pages(_words(results[_ITEMS])[index])
     record[_BEGUN], record[_LEFT], record[_KERNEL], record[_PROMISE] = 0, parts, _addresses()[call[0]], 0
     if parts > 1:
         future = _structure(0)
@@ -131,13 +133,19 @@ def check_version(header: str) -> None:
 def _compiled(function: Any, name: str, arguments: int) -> Any:
     # Numba keys its cache on the function's name and its own file, and would miss a change to the others.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    machine = f"{vectors.FEATURES} {vectors.LANES} {vectors.OUTS}".encode()
+    settings = vars(numba.config)
+    machine = f"{vectors.FEATURES} {settings['OPT']}".encode()
     function.__qualname__ = f"{name}_{hashlib.sha256(sources + machine).hexdigest()[:12]}"
     signature = types.int64(*[types.int64] * arguments)
+    disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0  # Kernels cannot run as Python.
     try:
         return numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except (RuntimeError, OSError):  # There is nowhere to keep it.
+    except Exception:  # There is nowhere to keep it, or what was kept is damaged, and the next process replaces it.
+        with suppress(RuntimeError, OSError):
+            caching.FunctionCache(function).flush()
         return numba.cfunc(signature, error_model="numpy")(function)
+    finally:
+        settings["DISABLE_JIT"] = disabled
 
 
 @cache
@@ -146,7 +154,7 @@ def _entry() -> Any:
     task, handler = _compiled(_task, "task", 1), _compiled(_handler, "handler", 1)
     _ADDRESSES[0] = task.address
     if sys.platform == "linux":
-        _ADDRESSES[1] = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value
+        _ADDRESSES[1] = ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
     return task, handler
 
 

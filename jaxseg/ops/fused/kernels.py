@@ -19,7 +19,7 @@ from jaxseg.ops.fused.vectors import LANES, OUTS, Pointer, floats, jitable, move
 class Task(NamedTuple):
     backward: int
     writes: int
-    """Backward, the image needs no gradient."""
+    """0 when only the weights need a gradient, as in the layer that reads the image."""
     stage: int
     packed: int
     paired: int
@@ -74,10 +74,8 @@ def convolve(addresses: int, part: int, item: Any) -> None:
 
     scratch = (at.scratch + part * (task.stage + task.packed + task.paired + task.products) + 63) & -64
     stage, packed = floats(scratch), pointer(scratch + task.stage, item)
-    paired, products = (
-        floats(scratch + task.stage + task.packed),
-        floats(scratch + task.stage + task.packed + task.paired),
-    )
+    paired = floats(scratch + task.stage + task.packed)
+    products = floats(scratch + task.stage + task.packed + task.paired)
     # Runs lie by term, channel and phase.
     phases, blocks = outs.phases_y * outs.phases_z, (outs.channels + OUTS - 1) // OUTS
     in_apart, out_apart = ins.phases_y * ins.phases_z * cut.size, phases * cut.size
@@ -86,7 +84,7 @@ def convolve(addresses: int, part: int, item: Any) -> None:
 
     # This part's share: some of the strips, and some blocks of the target's channels.
     share, column = divmod(part, cut.by_channels)
-    strips = range(cut.count * share // cut.by_strips, cut.count * (share + 1) // cut.by_strips)
+    strips = range(cut.in_all * share // cut.by_strips, cut.in_all * (share + 1) // cut.by_strips)
     first, last = blocks * column // cut.by_channels, blocks * (column + 1) // cut.by_channels
     channels = range(first * OUTS, min(last * OUTS, outs.channels))
     sums = moved(floats(at.sums), share * outs.channels * cut.examples * 2)
@@ -99,7 +97,7 @@ def convolve(addresses: int, part: int, item: Any) -> None:
             )
 
     for index in strips:
-        strip, following = _strip(ins, cut, index), _strip(ins, cut, min(index + 1, cut.count - 1))
+        strip, following = _strip(ins, cut, index), _strip(ins, cut, min(index + 1, cut.in_all - 1))
         tiles.clear(stage, ins.planes * in_apart)
         for channel in range(ins.channels):
             rows.read(source, cut, strip, channel, cut.reach, moved(stage, cut.lead))

@@ -54,8 +54,8 @@ class Strips(NamedTuple):
     slabs: int
     """In a strip."""
     per_slab: int
-    count: int
-    """Of strips."""
+    in_all: int
+    """The strips to a slab, and to the whole convolution."""
     reach: int
     """The rows beyond a strip that its taps read."""
     wide: int

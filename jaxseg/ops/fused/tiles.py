@@ -26,7 +26,7 @@ def multiply(
 ) -> None:
     """`OUTS` channels of a run. A tile is those by `RUN` voxels, summed over the source's channels and links.
 
-    Memory would be idle meanwhile, so it fetches what is needed `soon`: two places, and the step between their channels.
+    Memory would be idle meanwhile, so it fetches what is needed `soon`: two places, each with its step by channel.
     """
     sums, voxels, like = vec.registers(), vec.registers(), soon[0]
     for start in range(0, length, RUN):
