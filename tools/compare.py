@@ -57,7 +57,7 @@ def peer_for(like: dict[str, Any], jobs: list[str], args: argparse.Namespace) ->
 
 
 def time_torch(like: dict[str, Any], args: argparse.Namespace) -> Timings:
-    """On a CPU both eager and compiled, unless the options name one, and the long epoch only in the way whose step is faster."""
+    """On a CPU eager and compiled, unless the options name one; the long epoch only as the faster step had it."""
     on_cpu, wanted = like["device"] == "cpu", list(seconds(like))
     later = ["epoch"] if on_cpu and {"step", "epoch"} <= set(wanted) and like["network"] != "UNet" else []
     timings: Timings = {}

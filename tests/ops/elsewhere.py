@@ -74,7 +74,16 @@ def compile_tiles(triple, cpu):
         for function, signature in (
             (
                 tiles.multiply,
-                (floats, table, integer, floats, floats, integer, integer, numba.types.Tuple([item, integer] * 2)),
+                (
+                    floats,
+                    table,
+                    integer,
+                    floats,
+                    floats,
+                    integer,
+                    integer,
+                    numba.types.UniTuple(numba.types.Tuple([item, integer]), 2),
+                ),
             ),
             (tiles.correlate, (item, table, integer, item, integer, integer, floats)),
         ):

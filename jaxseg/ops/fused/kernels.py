@@ -53,6 +53,15 @@ class Buffers(NamedTuple):
     scratch: Any
 
 
+class Terms(NamedTuple):
+    """A strip's runs in a thread's scratch, and the steps from one term, channel and phase to the next."""
+
+    start: Pointer
+    term: int
+    channel: int
+    phase: int
+
+
 @jitable
 def _strip(source: Side, cut: Strips, index: int) -> Strip:
     height = source.y // source.phases_y
@@ -63,87 +72,88 @@ def _strip(source: Side, cut: Strips, index: int) -> Strip:
 
 
 @jitable
+def _run(terms: Terms, term: int, channel: int, phase: int) -> Pointer:
+    return moved(terms.start, term * terms.term + channel * terms.channel + phase * terms.phase)
+
+
+@jitable
+def _pack(
+    volume: Volume, cut: Strips, strip: Strip, channels: Any, halo: int, stage: Pointer, mix: Pointer, out: Terms
+) -> None:
+    """A strip of these channels, with or without the rows round it, as terms."""
+    planes, length = volume.side.planes, cut.used if halo else strip.length
+    tiles.clear(stage, planes * out.channel)
+    for channel in channels:
+        rows.read(volume, cut, strip, channel, halo * cut.reach, moved(stage, halo * cut.lead))
+        for phase in range(out.channel // out.phase):
+            runs = moved(stage, phase * out.phase)
+            tiles.mix(mix, cut.terms, planes, runs, out.channel, _run(out, 0, channel, phase), out.term, length)
+
+
+@jitable
 def convolve(addresses: int, part: int, item: Any) -> None:
     at = record(addresses, Buffers, np.int64)
     cut, task = record(at.strips, Strips, np.int32), record(at.task, Task, np.int32)
     ins, outs = record(at.source_side, Side, np.int32), record(at.target_side, Side, np.int32)
-    ending, offsets = record(at.ending, Ending, np.int32), pointer(at.offsets, np.int32)
     source = Volume(ins, pointer(at.source, item), pointer(at.reads, np.int32), floats(at.source_affine))
     target = Volume(outs, pointer(at.target, item), pointer(at.writes, np.int32), floats(at.target_affine))
     beside = Volume(outs, pointer(at.beside, item), target.planes, target.affine)
+    phases, blocks = outs.phases_y * outs.phases_z, (outs.channels + OUTS - 1) // OUTS
+    per_word, ending = vec.per_word(source.data), record(at.ending, Ending, np.int32)
+    word_links = (ins.channels + per_word - 1) // per_word * cut.links
 
     scratch = (at.scratch + part * (task.stage + task.packed + task.paired + task.products) + 63) & -64
-    stage, packed = floats(scratch), pointer(scratch + task.stage, item)
-    paired = floats(scratch + task.stage + task.packed)
-    products = floats(scratch + task.stage + task.packed + task.paired)
-    # Runs lie by term, channel and phase.
-    phases, blocks = outs.phases_y * outs.phases_z, (outs.channels + OUTS - 1) // OUTS
-    in_apart, out_apart = ins.phases_y * ins.phases_z * cut.size, phases * cut.size
-    in_term, out_term = ins.channels * in_apart, blocks * OUTS * out_apart
-    depth = (ins.channels + vec.per_word(packed) - 1) // vec.per_word(packed) * cut.links
+    stage, paired = floats(scratch), floats(scratch + task.stage + task.packed)
+    apart = ins.phases_y * ins.phases_z * cut.size
+    packed = Terms(pointer(scratch + task.stage, item), ins.channels * apart, apart, cut.size)
+    apart = phases * cut.size
+    products = Terms(moved(paired, task.paired // 4), blocks * OUTS * apart, apart, cut.size)
+    # Backward, each term of the forward's input waits where that term's products will go.
+    inputs = Terms(pointer(products.start, item), products.term * per_word, apart, cut.size)
 
     # This part's share: some of the strips, and some blocks of the target's channels.
     share, column = divmod(part, cut.by_channels)
-    strips = range(cut.in_all * share // cut.by_strips, cut.in_all * (share + 1) // cut.by_strips)
     first, last = blocks * column // cut.by_channels, blocks * (column + 1) // cut.by_channels
     channels = range(first * OUTS, min(last * OUTS, outs.channels))
     sums = moved(floats(at.sums), share * outs.channels * cut.examples * 2)
-    of_panels = moved(floats(at.of_panels), share * cut.terms * phases * blocks * cut.depth * OUTS)
+    of_panels, panel_size = floats(at.of_panels), cut.depth * OUTS
+    of_panels = moved(of_panels, share * cut.terms * phases * blocks * panel_size)
     if task.backward:
         tiles.clear(moved(sums, channels.start * cut.examples * 2), len(channels) * cut.examples * 2)
         for matrix in range(cut.terms * phases):
-            tiles.clear(
-                moved(of_panels, (matrix * blocks + first) * cut.depth * OUTS), (last - first) * cut.depth * OUTS
-            )
+            tiles.clear(moved(of_panels, (matrix * blocks + first) * panel_size), (last - first) * panel_size)
 
-    for index in strips:
+    for index in range(cut.in_all * share // cut.by_strips, cut.in_all * (share + 1) // cut.by_strips):
         strip, following = _strip(ins, cut, index), _strip(ins, cut, min(index + 1, cut.in_all - 1))
-        tiles.clear(stage, ins.planes * in_apart)
-        for channel in range(ins.channels):
-            rows.read(source, cut, strip, channel, cut.reach, moved(stage, cut.lead))
-            for run in range(0, in_apart, cut.size):
-                terms = moved(packed, channel * in_apart + run)
-                tiles.mix(
-                    floats(at.before), cut.terms, ins.planes, moved(stage, run), in_apart, terms, in_term, cut.used
-                )
-
+        _pack(source, cut, strip, range(ins.channels), 1, stage, floats(at.before), packed)
         if task.backward:
-            # Each term of the forward's input waits where that term's products will go.
-            tiles.clear(stage, outs.planes * out_apart)
-            matrix_t, apart = floats(at.after_transposed), out_term * vec.per_word(packed)
-            for channel in channels:
-                rows.read(beside, cut, strip, channel, 0, stage)
-                for run in range(0, out_apart, cut.size):
-                    terms = moved(pointer(products, item), channel * out_apart + run)
-                    tiles.mix(
-                        matrix_t, cut.terms, outs.planes, moved(stage, run), out_apart, terms, apart, strip.length
-                    )
+            _pack(beside, cut, strip, channels, 0, stage, floats(at.after_transposed), inputs)
 
         for term in range(cut.terms):
-            runs, results = moved(packed, term * in_term), moved(products, term * out_term)
-            for panel in range(first * phases, last * phases if task.backward else 0):
-                block, phase = divmod(panel, phases)
-                other = moved(pointer(results, item), block * OUTS * out_apart + phase * cut.size)
-                total = moved(of_panels, ((term * phases + phase) * blocks + block) * cut.depth * OUTS)
-                tiles.correlate(
-                    runs, moved(offsets, phase * cut.depth), cut.depth, other, out_apart, strip.length, total
-                )
-            words = tiles.as_words(runs, ins.channels, in_apart, paired)
-            for panel in range(first * phases, last * phases if task.writes else 0):
-                block, phase = divmod(panel, phases)
-                weights = moved(floats(at.panels), ((term * phases + phase) * blocks + block) * depth * OUTS)
-                out = moved(results, block * OUTS * out_apart + phase * cut.size)
-                to_read = rows.start(source, cut, following, block * OUTS, term)
-                to_write = rows.start(target, cut, strip, block * OUTS, term)
-                soon = to_read, cut.examples * ins.x * ins.y * ins.z, to_write, cut.examples * outs.x * outs.y * outs.z
-                tiles.multiply(
-                    words, moved(offsets, phase * cut.depth), depth, weights, out, out_apart, strip.length, soon
-                )
+            runs = _run(packed, term, 0, 0)
+            words = tiles.as_words(runs, ins.channels, packed.channel, paired)
+            # The inputs are used up before any product takes their place.
+            for multiplying in range(1 - task.backward, 1 + task.writes):
+                for block in range(first, last):
+                    for phase in range(phases):
+                        offsets = moved(pointer(at.offsets, np.int32), phase * cut.depth)
+                        panel, channel = (term * phases + phase) * blocks + block, block * OUTS
+                        if multiplying:
+                            weights = moved(floats(at.panels), panel * word_links * OUTS)
+                            out = _run(products, term, channel, phase)
+                            soon = (
+                                rows.place(source, cut, following, channel, term),
+                                rows.place(target, cut, strip, channel, term),
+                            )
+                            tiles.multiply(words, offsets, word_links, weights, out, apart, strip.length, soon)
+                        else:
+                            other, total = _run(inputs, term, channel, phase), moved(of_panels, panel * panel_size)
+                            tiles.correlate(runs, offsets, cut.depth, other, apart, strip.length, total)
 
         for channel in channels if task.writes else range(0):
-            for run in range(0, out_apart, cut.size):
-                results, planes = moved(products, channel * out_apart + run), moved(stage, run)
-                tiles.mix(floats(at.after), outs.planes, cut.terms, results, out_term, planes, out_apart, strip.length)
+            for phase in range(phases):
+                terms, planes = _run(products, 0, channel, phase), moved(stage, phase * cut.size)
+                tiles.mix(floats(at.after), outs.planes, cut.terms, terms, products.term, planes, apart, strip.length)
             rows.write(target, cut, strip, channel, stage, ending, beside.data, sums)
 
 

@@ -40,12 +40,13 @@ class Ending(NamedTuple):
 
 
 @jitable
-def start(volume: Volume, cut: Strips, strip: Strip, channel: int, index: int) -> Pointer:
-    """Where a strip begins in one of its planes, or in the last, for prefetching."""
+def place(volume: Volume, cut: Strips, strip: Strip, channel: int, index: int) -> tuple[Pointer, int]:
+    """For prefetching: where a strip begins in one of its planes, or in the last, and the step to the next channel."""
     side, (example, group) = volume.side, divmod(strip.slab, cut.groups)
     plane = volume.planes[group * side.planes + min(index, side.planes - 1)]
     planes_before = (min(channel, side.channels - 1) * cut.examples + example) * side.x + plane
-    return moved(volume.data, (planes_before * side.y + strip.row * side.phases_y) * side.z)
+    start = moved(volume.data, (planes_before * side.y + strip.row * side.phases_y) * side.z)
+    return start, cut.examples * side.x * side.y * side.z
 
 
 @jitable

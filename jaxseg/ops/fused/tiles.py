@@ -26,20 +26,20 @@ def multiply(
 ) -> None:
     """`OUTS` channels of a run. A tile is those by `RUN` voxels, summed over the source's channels and links.
 
-    Memory would be idle meanwhile, so it fetches what is needed `soon`: two places, each with its step by channel.
+    Memory would be idle meanwhile, so it fetches the same voxels of two places that are needed `soon`.
     """
-    sums, voxels, like = vec.registers(), vec.registers(), soon[0]
+    sums, voxels, ((to_read, read_apart), (to_write, write_apart)) = vec.registers(), vec.registers(), soon
     for start in range(0, length, RUN):
         _new_tile(sums)
         for o in range(OUTS):
-            for line in range(0, RUN, 16 * vec.per_word(like)):
-                vec.prefetch(soon[0], o * soon[1] + start + line)
-                vec.prefetch(soon[2], o * soon[3] + start + line)
+            for line in range(0, RUN, 16 * vec.per_word(to_read)):
+                vec.prefetch(to_read, o * read_apart + start + line)
+                vec.prefetch(to_write, o * write_apart + start + line)
         for k in range(depth):
             for v in range(VECTORS):
                 voxels[v] = vec.words(moved(source, start), offsets[k] + v * LANES)
             for o in range(OUTS):
-                _add_products(like, sums, o, vec.splat(panel[k * OUTS + o]), voxels)
+                _add_products(to_read, sums, o, vec.splat(panel[k * OUTS + o]), voxels)
         for o in range(OUTS):
             for v in range(VECTORS):
                 vec.store(out, o * apart + start + v * LANES, LANES, sums[o * VECTORS + v])
