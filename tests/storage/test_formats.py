@@ -46,6 +46,8 @@ def test_it_predicts_the_same_and_is_reported(released):
         assert then.any() and np.count_nonzero(then != now) <= tolerance * np.count_nonzero(then)
     assert len(masks) == 3 and report.main([str(run / "finished"), "--out", "report.html"]) == 0
 
+    # A bias ahead of a batch norm has a gradient of 0, whose rounding Adam turns into steps of full size.
+    tolerance = max(tolerance, 3e-3)
     if run.name == "cascade":
         settings = Run.load(run / "finished").settings
         assert (settings["locator.config.steps"], settings["locator.config.precision"]) == (45, "float32")
@@ -65,6 +67,8 @@ def test_it_resumes_under_its_own_plan_to_the_releases_weights(released, capsys)
         train.main([*arguments, "l1=0.5", "--out", str(run / "unfinished")])
     for name, said in (("finished", "Already finished"), ("unfinished", "\nFinished")):
         assert train.main([*arguments, "--out", str(run / name)]) == 0 and said in capsys.readouterr().out
+    # A bias ahead of a batch norm has a gradient of 0, whose rounding Adam turns into steps of full size.
+    tolerance = max(tolerance, 3e-3)
     if run.name == "cascade":
         tolerance = 0.012  # Other scans are mirrored than the release would have. The checkpoint is 0.028 away.
     assert relative_error(weights(run / "unfinished"), weights(run / "finished")) < tolerance
