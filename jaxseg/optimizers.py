@@ -84,7 +84,7 @@ class Muon(AdamW):
 
     def build(self) -> optax.GradientTransformation:
         def kinds(params: Any) -> Any:
-            return jax.tree.map(lambda leaf: "wide" if leaf.ndim == 5 and leaf.shape[0] > 1 else "rest", params)
+            return jax.tree.map(lambda leaf: "wide" if leaf.ndim == 5 and max(leaf.shape[:3]) > 1 else "rest", params)
 
         # The nesting of the chains names the arrays of stored runs.
         muon = optax.chain(optax.chain(_nesterov(self.betas[0]), optax.stateless(_orthogonalise)))

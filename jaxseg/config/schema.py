@@ -77,11 +77,13 @@ class Config:
             f"sampler.batch and .patch may give up to {_MOST_PATCHES} patches, of {_MOST_VOXELS:,} voxels in all",
         )
         require(min(self.l1, self.l2, self.validation_patches) >= 0, "l1, l2 and validation_patches cannot be negative")
-        patch, multiple = self.sampler.patch, self.network.multiple
-        nearest = tuple(max(round(side / multiple), 1) * multiple for side in patch)
-        hint = ",".join(map(str, nearest))
+        patch, multiples = self.sampler.patch, self.network.multiples
+        nearest = tuple(max(round(side / step), 1) * step for side, step in zip(patch, multiples, strict=True))
+        steps, hint = (
+            ",".join(map(str, each)) for each in (multiples[: 1 if len(set(multiples)) == 1 else 3], nearest)
+        )
         require(
-            tuple(patch) == nearest, f"sampler.patch is {patch}, but sides must be multiples of {multiple}: try {hint}"
+            tuple(patch) == nearest, f"sampler.patch is {patch}, but sides must be multiples of {steps}: try {hint}"
         )
         self.optimizer.build()
         if self.locator:

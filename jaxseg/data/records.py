@@ -105,6 +105,9 @@ def _restore_record(kind: Any, stored: dict[str, Any], known: Sequence[Any]) -> 
     base = min(alike, key=lambda value: len(differences(describe(value), stored)), default=None)
     same, hints = describe(base) or {"type": name}, field_types(kind)
     fields = {key: restore(hints[key], item, known) for key, item in stored.items() if same.get(key, ...) != item}
+    # A setting that is newer than the record has the default, which is how jaxseg behaved without it.
+    newer = (field for field in dataclasses.fields(kind) if field.name in same.keys() - stored.keys())
+    fields |= {field.name: field.default for field in newer if field.default is not dataclasses.MISSING}
     return kind(**fields) if base is None else dataclasses.replace(base, **fields) if fields else base
 
 

@@ -169,12 +169,12 @@ class Segmenter:
 
     def _window(self, scan: Prepared) -> Shape:
         stages = self._stages
-        multiple = math.lcm(*(stage.network.multiple for stage in stages))
+        multiple = tuple(np.lcm.reduce([stage.network.multiples for stage in stages]).tolist())
         floors = [stage.least_window or (stage.sliding.patch if stage.sliding else (1, 1, 1)) for stage in stages]
-        x, y, z = (-(-max(sides) // multiple) * multiple for sides in zip(*floors, strict=True))
+        least = window.rounded_up(np.max(floors, 0), multiple)
         if any(stage.least_window for stage in stages):
-            return window.fit([scan.brain.shape], multiple, (x, y, z))
-        return window.standard(scan.brain.shape, self.models[0].task.spacing, multiple, (x, y, z))
+            return window.fit([scan.brain.shape], multiple, least)
+        return window.standard(scan.brain.shape, self.models[0].task.spacing, multiple, least)
 
     def _is_huge(self, shape: Shape) -> bool:
         return math.prod(shape) > 2 * max(stage.network.max_voxels for stage in self._stages)

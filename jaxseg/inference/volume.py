@@ -64,9 +64,8 @@ class Sliding:
         return Tiles(np.pad(starts + skipped, (0, most - used)), np.pad(weights, ((0, most - used), (0, 0))), used)
 
 
-def _cover(side: int, count: int, network: Network) -> tuple[int, np.ndarray]:
-    """The length and starts of `count` equal tiles along a side, on the network's stride."""
-    step = network.multiple
+def _cover(side: int, count: int, step: int, network: Network) -> tuple[int, np.ndarray]:
+    """The length and starts of `count` equal tiles along a side, on the network's stride, `step`."""
     overlap = 2 * network.margin + _BLEND + step
     length = min(side, math.ceil((side + (count - 1) * overlap) / count / step) * step)
     return length, np.linspace(0, (side - length) // step, count).astype(np.int32) * step
@@ -76,7 +75,7 @@ def _tiling(shape: tuple[int, ...], network: Network) -> list[tuple[int, np.ndar
     """The cover of each axis, cutting the longest until a tile is small enough or cutting gains nothing."""
     counts = [1, 1, 1]
     while True:
-        covers = [_cover(side, count, network) for side, count in zip(shape, counts, strict=True)]
+        covers = [_cover(*axis, network) for axis in zip(shape, counts, network.multiples, strict=True)]
         lengths = [length for length, _ in covers]
         if (
             math.prod(lengths) <= network.max_voxels

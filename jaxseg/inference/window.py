@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxseg.data.task import Shape, Spacing
 
@@ -17,17 +18,20 @@ _ALIGNMENT = 64
 """A CPU device uses an array in place if it starts at a multiple of this, and otherwise copies it."""
 
 
-def fit(shapes: Iterable[Sequence[int]], multiple: int, least: Shape = (1, 1, 1)) -> Shape:
-    """`least`, grown along each axis on which one of `shapes` does not fit."""
-    grain = math.lcm(_GRAIN, multiple)
-    needed = np.max([shape[:3] for shape in shapes], 0).tolist()
-    x, y, z = (
-        side if need <= side > 1 else -(-need // grain) * grain for need, side in zip(needed, least, strict=True)
-    )
+def rounded_up(sides: ArrayLike, multiple: ArrayLike) -> Shape:
+    x, y, z = (np.ceil(np.divide(sides, multiple)) * multiple).astype(int).tolist()
     return x, y, z
 
 
-def standard(shape: Sequence[int], spacing: Spacing, multiple: int, least: Shape = (1, 1, 1)) -> Shape:
+def fit(shapes: Iterable[Sequence[int]], multiple: int | Shape, least: Shape = (1, 1, 1)) -> Shape:
+    """`least`, grown along each axis on which one of `shapes` does not fit."""
+    needed = np.max([shape[:3] for shape in shapes], 0).tolist()
+    grown = rounded_up(needed, np.lcm(multiple, np.maximum(np.multiply(multiple, _GRAIN) // np.max(multiple), 1)))
+    x, y, z = (side if need <= side > 1 else more for need, side, more in zip(needed, least, grown, strict=True))
+    return x, y, z
+
+
+def standard(shape: Sequence[int], spacing: Spacing, multiple: int | Shape, least: Shape = (1, 1, 1)) -> Shape:
     """The first of a series of nested windows that holds `shape` and `least`.
 
     Rounding each side on its own would give a window, and a compilation, for every combination of sides.
@@ -37,8 +41,9 @@ def standard(shape: Sequence[int], spacing: Spacing, multiple: int, least: Shape
     series = itertools.chain(_SMALL, (np.multiply(sides, 2**k) for k in itertools.count() for sides in _LARGE))
     sides = next(sides for sides in (np.ceil(sides / thickness) for sides in series) if (sides >= needed).all())
     sides = np.where(np.maximum(needed, _GRAIN) <= sides / 4, sides / 4, sides)  # a slab
-    x, y, z = (math.ceil(side / multiple) * multiple for side in sides)
-    return x, y, z
+    # An axis that the network halves less than the others may have very few slices.
+    tight = np.minimum(sides, 2 ** np.ceil(np.log2(needed)))
+    return rounded_up(np.where(np.less(multiple, np.max(multiple)), tight, sides), multiple)
 
 
 def box(shape: Sequence[int], window: Shape) -> tuple[slice, ...]:

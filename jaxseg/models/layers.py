@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxseg.data.task import Shape
 from jaxseg.errors import require
 from jaxseg.ops import FORMS, Form, choose_form
 from jaxseg.ops.norm import power_sums
@@ -50,6 +51,11 @@ class Network(nn.Module):
     margin: ClassVar[int] = 16
     """Voxels discarded from a tile's inner faces. Tiles equal one pass if the network sees no further than this."""
 
+    @property
+    def multiples(self) -> Shape:
+        """`multiple` for each axis, for a network that halves some less often than others."""
+        return self.multiple, self.multiple, self.multiple
+
     def __call__(
         self, image: Float[Array, "batch x y z channel"], classes: int, mode: Mode
     ) -> Float[Array, "batch x y z class"]:
@@ -59,7 +65,7 @@ class Network(nn.Module):
 
 def initialise(network: Network, key: PRNGKeyArray, channels: int, outputs: int, **options: Any) -> Any:
     """Fresh variables. `options` go to Flax's `init`."""
-    image = jnp.zeros((1, *[network.multiple] * 3, channels))
+    image = jnp.zeros((1, *network.multiples, channels))
     return network.init(key, image, outputs, Mode(FORMS["plain"]), **options)
 
 

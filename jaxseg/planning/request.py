@@ -11,6 +11,7 @@ from jaxseg import config as configs
 from jaxseg.config import MACHINE, Config, fingerprints, loading
 from jaxseg.data import records
 from jaxseg.errors import require
+from jaxseg.inference import window
 from jaxseg.inference.model import Model, Stage
 from jaxseg.planning.plan import Asked
 
@@ -110,5 +111,5 @@ def _with_network(config: Config, stages: Sequence[Stage]) -> Config:
         config = replace(config, window_overlap=stage.sliding.overlap)
     if config.locator and earlier:
         config = replace(config, locator=replace(config.locator, config=_with_network(config.locator.config, earlier)))
-    x, y, z = (-(-side // stage.network.multiple) * stage.network.multiple for side in config.sampler.patch)
-    return replace(config, network=stage.network, sampler=replace(config.sampler, patch=(x, y, z)))
+    patch = window.rounded_up(config.sampler.patch, stage.network.multiples)
+    return replace(config, network=stage.network, sampler=replace(config.sampler, patch=patch))

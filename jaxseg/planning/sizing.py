@@ -54,7 +54,7 @@ def anatomy(network: Network, task: Task) -> Anatomy:
     weights, features = (
         sum(leaf.size for leaf in jax.tree.leaves(shapes.get(kind))) for kind in ("params", "intermediates")
     )
-    return Anatomy(weights, features / network.multiple**3 + channels, channels + classes, any(measuring))
+    return Anatomy(weights, features / math.prod(network.multiples) + channels, channels + classes, any(measuring))
 
 
 def step_bytes(config: Config, network: Anatomy) -> tuple[float, float]:
@@ -87,7 +87,7 @@ def fit(
     The patch shrinks to the median brain, and then along its longest side until two fit, or one on each device.
     Rematerialisation is tried first. The batch takes what memory is left without it. Dense training keeps its window.
     """
-    sampler, multiple = config.sampler, config.network.multiple
+    sampler, multiple = config.sampler, config.network.multiples
     fixed, each_voxel = step_bytes(config, network)
     _, leanest = step_bytes(replace(config, rematerialise=config.rematerialise is not False), network)
     voxels, most = (memory - fixed) / each_voxel, (memory - fixed) / leanest
@@ -96,8 +96,9 @@ def fit(
     if whole := isinstance(sampler, Dense):
         brains = [sampler.window(window.fit(brains, multiple))] * len(brains)
         patch, least = list(brains[0]), 1
-    while not whole and least * math.prod(patch) > most and max(patch) > 2 * multiple:
-        patch[np.argmax(patch)] -= multiple
+    while not whole and least * math.prod(patch) > most and max(cells := np.divide(patch, multiple)) > 2:
+        longest = np.argmax(np.multiply(patch, cells > 2))
+        patch[longest] -= multiple[longest]
     wanted = _DATA_SHARE * sum(map(math.prod, brains)) / devices
     x, y, z = patch
     return (x, y, z), min(devices * max(int(min(voxels, wanted) // math.prod(patch)), least), sampler.batch)

@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxseg.data import records
 from jaxseg.data.files import atomic
 from jaxseg.errors import UserError, require
+from jaxseg.inference import window
 from jaxseg.inference.model import Model, Stage
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS
@@ -73,7 +74,7 @@ def _probe(stage: Stage, model: Model) -> tuple[float, ...]:
     """Some of the logits that a user's own network gives for a fixed image; nothing for a shipped one."""
     if records.USER not in json.dumps(records.describe(stage.network)):
         return ()
-    shape = (1, *[-(-16 // stage.network.multiple) * stage.network.multiple] * 3, len(model.task.channels))
+    shape = (1, *window.rounded_up((16, 16, 16), stage.network.multiples), len(model.task.channels))
     image = np.float32(2 * np.sin(np.arange(np.prod(shape)) ** 2.0)).reshape(shape)
     apply = jax.jit(
         lambda variables: stage.network.apply(variables, image, stage.head.width, Mode(FORMS["plain"], np.float32))

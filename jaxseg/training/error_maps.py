@@ -27,9 +27,9 @@ _ABSENT = -20.0
 """The logit of any lesion outside a brain's box."""
 
 
-def boxes_for(brains: Sequence[Sequence[int]], multiple: int, held: int) -> list[Shape]:
+def boxes_for(brains: Sequence[Sequence[int]], multiple: int | Shape, held: int) -> list[Shape]:
     """A few boxes, smallest first, that leave little padding around `brains`, of which an epoch sees `held`."""
-    grain = math.lcm(multiple, _GRAIN)
+    grain = np.lcm(multiple, _GRAIN)
     sizes = -(-np.array(brains) // grain) * grain
     candidates = np.unique(sizes, axis=0)
     voxels = np.where((sizes <= candidates[:, None]).all(-1), candidates.prod(1)[:, None], np.inf)

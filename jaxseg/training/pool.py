@@ -58,7 +58,7 @@ def shape_for(config: Config, subjects: Sequence[Subject]) -> Shape:
     shapes = [subject.brain.shape for subject in subjects]
     if config.window_overlap is not None:
         shapes.append(config.sampler.patch)
-    return config.sampler.window(window.fit(shapes, config.network.multiple))
+    return config.sampler.window(window.fit(shapes, config.network.multiples))
 
 
 def _bytes(tree: Any) -> int:

@@ -111,8 +111,10 @@ class Stepper:
 
     def _loss(self, logits: Array, batch: Batch) -> Array:
         """Logits coarser than the labels are held against the label in the middle of each of their voxels."""
-        stride = batch.label.shape[1] // logits.shape[1]
-        label, mask = (array[:, *[slice(stride // 2, None, stride)] * 3] for array in (batch.label, batch.mask))
+        middles = [
+            slice(step // 2, None, step) for step in np.floor_divide(batch.label.shape, logits.shape[:4]).tolist()
+        ]
+        label, mask = batch.label[*middles], batch.mask[*middles]
         context = losses.Context(self.class_shares, self.regions, parallel.total, logits if self.head.regions else None)
         by_class = jnp.moveaxis(self.head.class_logits(jnp.moveaxis(logits, -1, 0)), 0, -1)
         return self.config.loss(by_class, label, mask, context)

@@ -85,7 +85,7 @@ class Trainer:
         network, stepper, boxes = self.config.network, self.stepper, [self.pool.shape]
         brains = [subject.brain.shape for subject in self.pool.subjects]
         if not (self._sliding or self._sees_whole_windows):
-            boxes = error_maps.boxes_for(brains, network.multiple, self.slots[0])
+            boxes = error_maps.boxes_for(brains, network.multiples, self.slots[0])
         mode = Mode(stepper.form, stepper.dtype)
         return error_maps.Passes(network, stepper.head, mode, self.team.local, brains, boxes, self._sliding)
 

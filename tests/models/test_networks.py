@@ -16,6 +16,7 @@ from tests.support import relative_error
 
 SMALL = [VNet((4, 8, 8), append_channel=0), DeepMedic((3, 5), (6,)), HighResNet((4, 7), 1, 6)]
 SMALL += [UNet((4, 6), (1,)), UNet((4, 6), (1,), "none", strided_stem=True)]
+SMALL += [UNet((4, 6, 4), (0, 1), "batch", 0, strided_stem=True, thickness=(0, 2, 0), halvings=(2, 1, 3))]
 
 
 @pytest.mark.parametrize(
