@@ -5,6 +5,7 @@ from jaxseg.sampling.alone import draw_batch, hold
 from jaxseg.sampling.augmentation import Augmentation
 from jaxseg.sampling.dense import Dense
 from jaxseg.sampling.fixed import Balanced, ForegroundBackground, PerClass
+from jaxseg.sampling.per_lesion import PerLesion
 from jaxseg.sampling.sampler import Clock, Sampler, Uniform, Volume
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ForegroundBackground",
     "HardNegatives",
     "PerClass",
+    "PerLesion",
     "Sampler",
     "Uniform",
     "Volume",

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxseg.data.task import Shape
 from jaxseg.errors import require
 from jaxseg.sampling.fixed import Balanced, PerClass
-from jaxseg.sampling.resident import Draws, Resident, corner, cut, from_holder, locate
+from jaxseg.sampling.resident import Draws, Resident, cut, from_holder, locate, patch_sums
 from jaxseg.sampling.sampler import MIN_ACCEPTANCE, Clock, Sampler, Volume
 
 
@@ -47,16 +46,6 @@ class HardNegatives(Balanced):
         return jnp.hstack([hard, balanced[0] - hard, balanced[1:]])
 
 
-def _patch_sums(values: Array, patch: Shape) -> Array:
-    """For each voxel, the sum over the patch centred on it."""
-    for axis, side in enumerate(patch):
-        at = jnp.arange(values.shape[axis])
-        offset = at - corner(at, side)[:, None]
-        band = ((offset >= 0) & (offset < side)).astype(jnp.float32)
-        values = jnp.moveaxis(jnp.tensordot(band, values, (1, axis), precision="highest"), 0, axis)
-    return values
-
-
 @dataclass(frozen=True)
 class BaseASSMedian(BaseASS):
     """BaseASS with the lower median of the error over the patch's brain voxels in place of the centre's.
@@ -76,7 +65,7 @@ class BaseASSMedian(BaseASS):
         own, bound = self.notes(volume), jnp.ones(volume.error.shape)
         for error in self._BOUNDS:
             level = jnp.float16(min(error + self.epsilon, 1))
-            bound = jnp.where(_patch_sums(_votes(own, level), self.patch) > 0, bound, level)
+            bound = jnp.where(patch_sums(_votes(own, level), self.patch) > 0, bound, level)
         return bound
 
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:

@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
 from jaxseg.data.task import Spacing
@@ -58,16 +59,31 @@ class Augmentation:
     """In those patches each lesion class also gains or loses up to this share on its own."""
     channel_dropout: float = 0.1
     """The share of patches that have one channel blanked. Above 0, the model takes scans that lack one."""
+    thick_slices: float = 0.0
+    """In millimetres. A channel is given slices up to this thick, along any one axis."""
+    low_resolution: float = 0.0
+    """A channel's voxels are made up to 1 + this times as long on every side."""
+    coarse_share: float = 0.2
+    """The share of patches that get either of those two."""
+    slice_axis: int | None = None
+    """Patches are turned, scaled and blurred only within their slices, which lie across this axis."""
 
     def __post_init__(self) -> None:
+        limits = {"chance": 1, "channel_dropout": 1, "coarse_share": 1, "rotation": 180, "thick_slices": 20}
         for name, value in vars(self).items():
-            most = {"chance": 1, "channel_dropout": 1, "rotation": 180}.get(name, 2)
-            require(isinstance(value, tuple | list | str) or 0 <= value <= most, f"{name} must be from 0 to {most}")
+            most = limits.get(name, 2)
+            require(
+                isinstance(value, tuple | list | str | None) or 0 <= value <= most, f"{name} must be from 0 to {most}"
+            )
         require(set(self.flips) <= {0, 1, 2}, "flips may hold the axes 0, 1 and 2")
 
     @classmethod
     def nothing(cls) -> "Augmentation":
         return cls(flips=(), rotation=0, scaling=0, **dict.fromkeys(_SHADES, 0))  # type: ignore[arg-type]
+
+    @property
+    def _fine_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(3) if axis != self.slice_axis)
 
     def matrix(self, key: PRNGKeyArray, spacing: Spacing) -> Float[Array, "3 3"]:
         """From a step in a patch to a step in its scan. Rotations are rigid in millimetres, not in voxels."""
@@ -75,10 +91,31 @@ class Augmentation:
         warped = abs(coin) < self.chance
         matrix = jnp.diag(jnp.where((sides < 0) & np.isin(range(3), self.flips), -1.0, 1.0))
         for axis, angle in enumerate(angles * warped * np.radians(self.rotation)):
-            turn = np.cross(np.eye(3), np.eye(3)[axis])
+            turn = np.cross(np.eye(3), np.eye(3)[axis]) * (self.slice_axis in (None, axis))
             rotation = jnp.eye(3) + jnp.sin(angle) * turn + (1 - jnp.cos(angle)) * (turn @ turn)
             matrix = reduce(jnp.add, (rotation[:, k, None] * matrix[k] for k in range(3)))  # `@`, but it fuses.
-        return matrix * (1 + self.scaling) ** (zoom * warped) * np.divide.outer(spacing, spacing).T
+        zoom = zoom * warped * np.isin(range(3), self._fine_axes)
+        return matrix * (1 + self.scaling) ** zoom * np.divide.outer(spacing, spacing).T
+
+    def coarsen(
+        self, key: PRNGKeyArray, image: Float[Array, "x y z channel"], spacing: Spacing
+    ) -> Float[Array, "x y z channel"]:
+        """One patch as a worse scan would give it, once that is resampled to `spacing`."""
+        coin, way, direction, amount, *phases = jax.random.uniform(key, (7, image.shape[-1]))
+        thick = way < (0.5 if self.thick_slices and self.low_resolution else bool(self.thick_slices))
+        across = jnp.floor(3 * direction) == np.arange(3)[:, None]
+        if self.slice_axis is not None:
+            across = np.arange(3)[:, None] == self.slice_axis
+        finest = min(spacing)
+        millimetres = jnp.where(thick, across * amount * self.thick_slices, finest * (1 + amount * self.low_resolution))
+        widths = jnp.maximum(millimetres / np.array(spacing)[:, None], 1)
+
+        def coarsened() -> Array:
+            x = jnp.moveaxis(image, -1, 0)
+            blurred = intensity.coarsen(x.astype(jnp.float32), widths, jnp.stack(phases))
+            return jnp.moveaxis(jnp.where(intensity.tissue(x), blurred, 0), 0, -1).astype(image.dtype)
+
+        return lax.cond(coin[0] < self.coarse_share, coarsened, lambda: image)
 
     def shade(
         self,
@@ -98,7 +135,7 @@ class Augmentation:
         if self.lesion_contrast or self.class_contrast:
             faded = draws[18, 0] > 0
             whole = faded * self.lesion_contrast * (3 * draws[19] - 1) / 4
-            gain = intensity.lesion_gain(label, whole, faded * self.class_contrast, draws[20:], stored)
+            gain = intensity.lesion_gain(label, whole, faded * self.class_contrast, draws[20:], stored, self._fine_axes)
             if stripped:
                 x *= gain
             else:
@@ -106,7 +143,7 @@ class Augmentation:
                 healthy = intensity.mean_within(x, brain & (label == 0))
                 x = healthy + (x - healthy) * gain
         if self.blur:
-            x = intensity.blur(x, self.blur * blur, self.blur, stored)
+            x = intensity.blur(x, self.blur * blur, self.blur, stored, self._fine_axes)
         if self.bias_field:
             x = intensity.bias_field(x, self.bias_field * chosen[5] * draws[11:17])
         if self.gamma:
@@ -135,9 +172,15 @@ class Augmentation:
         turned = self.chance and (self.rotation or self.scaling)
         warp = Warp(matrices, self.interpolation == "linear", None if turned else tuple(sorted(set(self.flips))))
         batch, centres = sampler.sample(resident, slots, drawing, clock, warp)
-        if not any(getattr(self, name) for name in _SHADES):
-            return batch, centres
         places = parallel.rank() * len(batch.image) + jnp.arange(len(batch.image))
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(shading, places)
-        image = jax.vmap(partial(self.shade, stripped=stripped))(keys, batch.image, batch.label)
+        keys, image = jax.vmap(jax.random.fold_in, (None, 0))(shading, places), batch.image
+        if self.thick_slices or self.low_resolution:
+
+            def coarsen(patch: tuple[Array, Array]) -> Array:
+                return self.coarsen(jax.random.fold_in(patch[0], 2), patch[1], spacing)
+
+            # A CPU skips the patches that stay as they are. A card would stall at each branch.
+            image = lax.platform_dependent((keys, image), cpu=partial(lax.map, coarsen), default=jax.vmap(coarsen))
+        if any(getattr(self, name) for name in _SHADES):
+            image = jax.vmap(partial(self.shade, stripped=stripped))(keys, image, batch.label)
         return batch._replace(image=image), centres

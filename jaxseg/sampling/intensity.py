@@ -1,6 +1,7 @@
 """What scanners do to intensities. Images are standardised and channels first, with settings for each channel."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -29,7 +30,13 @@ def mean_within(image: Image, voxels: Bool[Array, "x y z"]) -> Setting:
     return jnp.where(voxels, image, 0).sum((1, 2, 3), keepdims=True) / jnp.maximum(voxels.sum(), 1)
 
 
-def blur(image: Image, deviation: Setting | np.ndarray, most: float, stored: DTypeLike = jnp.float32) -> Image:
+def blur(
+    image: Image,
+    deviation: Setting | np.ndarray,
+    most: float,
+    stored: DTypeLike = jnp.float32,
+    axes: Sequence[int] = (0, 1, 2),
+) -> Image:
     """A Gaussian of a deviation up to `most`, weighted over the voxels that the image has.
 
     It takes a sweep for each axis, and is kept as `stored` between them.
@@ -45,13 +52,26 @@ def blur(image: Image, deviation: Setting | np.ndarray, most: float, stored: DTy
 
     # A CPU does not vectorise what it pads along the last axis, so that axis goes first, while there is nothing to do.
     image = lax.optimization_barrier(settle(image.astype(stored)))
-    for axis in (3, 2, 1):
+    for axis in (1 + axis for axis in reversed(axes)):
         along = np.arange(4) == axis
         margins, line = np.outer(along, (reach, reach)), np.ones(np.where(along, image.shape, 1))
         padded = jnp.pad(image.astype(stored), margins)
         padded = settle(padded) if axis == 3 else lax.optimization_barrier(padded)  # Sweeps must not be fused.
         image = sweep(padded, axis) * (1 / sweep(np.pad(line, margins), axis))
     return settle(image.astype(stored)).astype(jnp.float32)
+
+
+def coarsen(image: Image, widths: Float[Array, "3 channel"], phases: Float[Array, "3 channel"]) -> Image:
+    """Along each axis, the means of slabs of `widths` voxels, interpolated linearly. Phases of 0 to 1 shift them."""
+    for side, width, phase in zip(image.shape[1:], widths, phases * (widths > 1), strict=True):
+        width, voxel = width[:, None, None], np.arange(side, dtype=np.float32)
+        start = (np.arange(side + 1, dtype=np.float32)[:, None] - phase[:, None, None]) * width
+        inside = jnp.maximum(jnp.minimum(voxel + 1, start + width) - jnp.maximum(voxel, start), 0)
+        size = inside.sum(2, keepdims=True)
+        near = jnp.maximum(1 - abs(voxel + 0.5 - start - width / 2) / width, 0) * (size > 0)
+        matrix = jnp.einsum("csi,cso->cio", inside / jnp.maximum(size, 1e-9), near / near.sum(1, keepdims=True))
+        image = jnp.einsum("ciab,cio->cabo", image, matrix)  # After three turns the axes are in order again.
+    return image
 
 
 def bias_field(image: Image, terms: Float[Array, "6 channel 1 1 1"]) -> Image:
@@ -69,14 +89,19 @@ def gamma(image: Image, power: Setting) -> Image:
 
 
 def lesion_gain(
-    label: Integer[Array, "x y z"], whole: Setting, by_class: Setting, draws: Array, stored: DTypeLike
+    label: Integer[Array, "x y z"],
+    whole: Setting,
+    by_class: Setting,
+    draws: Array,
+    stored: DTypeLike,
+    axes: Sequence[int] = (0, 1, 2),
 ) -> Image:
     """1 outside and 1 + `whole` ± `by_class` in lesions, with a soft edge. `draws` holds two uniform draws."""
     # The fractional parts of a·k + b are pairwise independent for random a and b, however many classes k there are.
     line = draws[0] * label + draws[1]
     change = whole + by_class * (2 * (line - jnp.floor(line)) - 1)
     return 1 + blur(
-        jnp.where((label > 0) & (label != IGNORED), change, 0), np.ones((1, 1, 1, 1), np.float32), 1, stored
+        jnp.where((label > 0) & (label != IGNORED), change, 0), np.ones((1, 1, 1, 1), np.float32), 1, stored, axes
     )
 
 

@@ -87,6 +87,16 @@ def corner(centre: Array, side: Array | int) -> Array:
     return centre - (side - 1) // 2
 
 
+def patch_sums(values: Array, patch: Shape) -> Array:
+    """For each voxel, the sum over the patch centred on it."""
+    for axis, side in enumerate(patch):
+        at = jnp.arange(values.shape[axis])
+        offset = at - corner(at, side)[:, None]
+        band = ((offset >= 0) & (offset < side)).astype(jnp.float32)
+        values = jnp.moveaxis(jnp.tensordot(band, values, (1, axis), precision="highest"), 0, axis)
+    return values
+
+
 def cut(rows: Array, draws: Draws, patch: Shape) -> Array:
     """The patches that this device holds; zero where they overhang, and for other devices' slots."""
     flips = draws.warp.only_flips if draws.warp else ()
