@@ -140,11 +140,14 @@ class Cleanup:
     """Less enhancing tumour than this in a scan becomes the rest of the core. It needs regions named ET and TC."""
     lesions_lost: float = 0.05
     """The share of each region's true lesions that either may put at risk."""
+    piece_share: float = 0.0
+    """Of a region's median true lesion. If that is more than `piece_ml`, it takes its place."""
 
     def __post_init__(self) -> None:
         require(0 <= self.piece_ml < math.inf, "cleanup.piece_ml must be a volume of 0 or more")
         require(0 <= self.enhancing_ml < math.inf, "cleanup.enhancing_ml must be a volume of 0 or more")
         require(0 <= self.lesions_lost <= 1, "cleanup.lesions_lost must be between 0 and 1")
+        require(0 <= self.piece_share <= 1, "cleanup.piece_share must be between 0 and 1")
 
     def fit(self, subjects: Sequence[Subject], task: Task) -> Rule:
         regions = task.coding.regions
@@ -157,11 +160,13 @@ class Cleanup:
         return Rule(limits, self._bearable(self.enhancing_ml, lambda limit: [ml < limit for ml in found]))
 
     def _fit_pieces(self, labels: Sequence[Labels], classes: tuple[int, ...], task: Task) -> float:
-        lesions = [lesion for label in labels for lesion in _true_lesions(label, classes, task)]
+        lesions = [lesion for label in labels for lesion in true_lesions(label, classes, task)]
         deliberate = [lesion for lesion in lesions if lesion.ml >= _SLIP_ML]
         if len(lesions) - len(deliberate) < len(labels):
             lesions = deliberate
-        return self._bearable(self.piece_ml, lambda limit: [not lesion.stays(limit, _UNSURE) for lesion in lesions])
+        usual = float(np.median([lesion.ml for lesion in lesions] or [0]))
+        most = self.piece_ml and max(self.piece_ml, float(f"{self.piece_share * usual:.2g}"))
+        return self._bearable(most, lambda limit: [not lesion.stays(limit, _UNSURE) for lesion in lesions])
 
     def _bearable(self, most: float, lost: Callable[[float], list[bool]]) -> float:
         """The boldest limit that loses few enough lesions; none if there is no lesion to judge by."""
@@ -223,13 +228,13 @@ def _pieces(labels: Labels, classes: tuple[int, ...], spacing: Spacing) -> list[
     return pieces
 
 
-def _true_lesions(labels: Labels, classes: tuple[int, ...], task: Task) -> list[_Piece]:
-    """The largest piece of each lesion."""
+def true_lesions(labels: Labels, classes: tuple[int, ...], task: Task) -> list[_Piece]:
+    """The largest piece of each lesion. Of an outermost region, the largest comes last."""
     pieces, outer = sorted(_pieces(labels, classes, task.spacing), key=lambda piece: piece.size), _outer(classes, task)
     if len(outer) > 1:  # the patches of one core, whereas the cores in one oedema or organ are lesions each
         cores, _ = components(_within(labels, outer[0]))
         largest = {piece.number_in(cores): piece for piece in pieces}
-        lesions = (core.number_in(cores) for core in _true_lesions(labels, outer[0], task))
+        lesions = (core.number_in(cores) for core in true_lesions(labels, outer[0], task))
         return [largest[number] for number in lesions if number in largest]
     masses = np.zeros(labels.shape, np.int32)
     for piece in pieces:

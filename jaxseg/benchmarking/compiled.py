@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jaxseg import config as configs
 from jaxseg.benchmarking import hlo
 from jaxseg.benchmarking.cards import CARDS
 from jaxseg.benchmarking.jobs import Setup, described
@@ -87,7 +86,7 @@ def _figures(program: Any) -> dict[str, Any]:
 
 def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str, Any]:
     """Run in a fresh process, after `plugins.load_compiler`."""
-    config = configs.load(setup.config, setup.assignments)
+    config = setup.configured()
     runtime.start()
     cards, subjects = absent_cards(target, setup.devices or 1), [_stand_in(setup.volume)] * setup.subjects
     team, jobs = _Absent(tuple(cards)), {}

@@ -41,6 +41,10 @@ class Setup:
     repeats: int
     trace: Path | None = None
 
+    def configured(self) -> Config:
+        """With its sizes as they stand, since there is no data for a recipe to fit."""
+        return configs.load(self.config, (*self.assignments, "recipe=none"))
+
 
 def forward_flops(config: Config, shape: Shape) -> int:
     """Of the convolutions over one input of `shape`, as the plain form does them: no form's savings are deducted."""
@@ -160,7 +164,7 @@ def described(trainer: Trainer, setup: Setup) -> dict[str, Any]:
 
 def measure(setup: Setup, so_far: Callable[[dict[str, Any]], None] = lambda result: None) -> dict[str, Any]:
     """Run in a fresh process, since the CPU's device count and the peak memory belong to the process."""
-    config = configs.load(setup.config, setup.assignments)
+    config = setup.configured()
     if setup.devices:
         jax.config.update("jax_num_cpu_devices", setup.devices)
     runtime.start()

@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> int:
     shared += ["--set", *args.set, f"train_fraction={first.train_fraction}"]
 
     # Prepared here, so that the first config's minutes do not pay for everyone.
-    planner.prepare_all(Request(args.config[0], args.data, args.val, args.labels))
+    planner.prepare_all(Request(args.config[0], args.data, args.val, args.labels, settings=tuple(args.set)))
 
     runs = []
     # Configs vary fastest, so that a study cut short still has whole comparisons.

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxseg import losses
 from jaxseg.cleanup import Cleanup
+from jaxseg.data.task import Spacing
 from jaxseg.errors import require
 from jaxseg.models import Network, VNet
 from jaxseg.models.heads import Outputs
@@ -54,6 +55,10 @@ class Config:
     """Take the sampler's patch and batch as upper limits, and lower them to suit the scans and the devices."""
     rematerialise: bool | None = None
     """Compute activations again for the gradients, rather than keep them. By default, if a card needs it."""
+    spacing: Spacing | None = None
+    """Millimetres along the right, anterior and superior axes. By default, the scans' median."""
+    recipe: Literal["quick", "unet"] | None = None
+    """Fit to the data whatever is still as that shipped config has it. docs/recipe.md has the rules."""
 
     def check(self) -> None:
         require(isinstance(self.network, Network), "network must be a jaxseg.models.Network")
@@ -62,6 +67,7 @@ class Config:
         require(0 <= self.norm_momentum < 1, "norm_momentum must be at least 0 and below 1")
         require(self.averaging is None or 0 < self.averaging <= 1, "averaging must be above 0 and at most 1, or none")
         require(0 <= (self.window_overlap or 0) <= 0.9, "window_overlap must be from 0 to 0.9, or none")
+        require(all(0 < mm < math.inf for mm in self.spacing or ()), "spacing must be above 0, or none")
         require(self.pool_gb is None or self.pool_gb > 0, "pool_gb must be above 0")
         sizes = ("widths", 1, _MOST_CHANNELS), ("hidden", 1, _MOST_CHANNELS), ("blocks", 0, _MOST_LAYERS)
         for name, least, most in sizes:
@@ -83,7 +89,8 @@ class Config:
             ",".join(map(str, each)) for each in (multiples[: 1 if len(set(multiples)) == 1 else 3], nearest)
         )
         require(
-            tuple(patch) == nearest, f"sampler.patch is {patch}, but sides must be multiples of {steps}: try {hint}"
+            tuple(patch) == nearest or (self.recipe and min(patch) > 0),  # A recipe checks again, with its network.
+            f"sampler.patch is {patch}, but sides must be multiples of {steps}: try {hint}",
         )
         self.optimizer.build()
         if self.locator:

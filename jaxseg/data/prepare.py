@@ -92,7 +92,9 @@ def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:
         votes.update(lattice.hosts_of(nifti.read_header(case.label).grid, hosts) if case.label else ())
     grid_channel = max(dataset.channels, key=lambda name: votes[name])
     grids = [read_headers(case, [grid_channel])[grid_channel].grid for case in cases]
-    x, y, z = (round(float(length), 4) for length in np.median([grid.ras.spacing for grid in grids], axis=0))
+    spacings, single = [grid.ras.spacing for grid in grids], np.max([grid.ras.shape for grid in grids], 0) == 1
+    # A single slice must not be stretched into several.
+    x, y, z = (round(float(length), 4) for length in np.where(single, np.max(spacings, 0), np.median(spacings, 0)))
     preprocessing = _recognise(cases[:: max(1, len(cases) // 3)][:3], dataset)
     return Task(
         dataset.channels, dataset.coding, (x, y, z), grid_channel, preprocessing, dataset.overruled, dataset.numbered

@@ -11,20 +11,24 @@ from jaxseg.data.layouts import find_dataset
 from jaxseg.data.task import Subject, Task
 from jaxseg.data.traits import Profile
 from jaxseg.devices import progress
-from jaxseg.errors import require
+from jaxseg.errors import UserError, require
 from jaxseg.inference.model import Model
-from jaxseg.planning import choices, patients, sides, splits
+from jaxseg.planning import choices, effort, patients, recipe, sides, splits
+from jaxseg.planning.fingerprint import Fingerprint
 from jaxseg.planning.plan import Fitted, Plan, Subjects
 from jaxseg.planning.request import Request
 
 Ids = tuple[str, ...]
-_FOLDS = 5
+_FOLDS, _MEASURED_CASES = 5, 20
+_NOTHING_TO_LEARN = "no training case has any lesion inside its brain, so there is nothing to learn"
 
 
 def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]:
     """Every file is read here, so that a bad one stops the run before it trains."""
-    asked, config = request.asked(origin), request.configured(origin)
-    datasets, task, subjects = prepare_all(request)
+    asked = request.asked(origin)
+    datasets = _datasets(request)
+    draft, task = _draft(request, datasets[0], origin)
+    config, subjects = draft.config, _prepare(datasets, task)
     whole = _digest(subjects, sorted(subjects))
 
     named = [case for dataset in datasets for case in dataset.cases]
@@ -38,10 +42,7 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
     if (learnt := prepare.fit_task(task, [subjects[case] for case in train])) != task:
         task, subjects = learnt, _prepare(datasets, learnt)
     training = [subjects[case] for case in train]
-    require(
-        any(any(subject.class_counts[1:]) for subject in training),
-        "no training case has any lesion inside its brain, so there is nothing to learn",
-    )
+    require(any(any(subject.class_counts[1:]) for subject in training), _NOTHING_TO_LEARN)
     sided = sides.sided_axes(training, task)
     brains = [subjects[case.id].brain.shape for case in datasets[0].cases]
     config, chosen = choices.resolve(config, asked.settings, task, brains, sided)
@@ -56,7 +57,7 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
         split={"train": train, "val": val},
         data=_digest(subjects, train + val),
         fitted=None,
-        reasons=(*reasons, *chosen),
+        reasons=(*reasons, *draft.reasons, *chosen),
     )
     return _fitted(plan, datasets[0], subjects, sided, origin), subjects
 
@@ -82,11 +83,30 @@ def resume(request: Request, plan: Plan, origin: Model | None) -> tuple[Plan, Su
     return plan, subjects, []
 
 
-def prepare_all(request: Request) -> tuple[list[Dataset], Task, Subjects]:
-    """What no fold has a say in, so that all of them share one spacing and one cache."""
+def prepare_all(request: Request) -> None:
+    """Fill the cache with what no fold has a say in."""
     datasets = _datasets(request)
-    task = prepare.plan_task(datasets[0].cases, datasets[0])
-    return datasets, task, _prepare(datasets, task)
+    _prepare(datasets, _draft(request, datasets[0], None)[1])
+
+
+def _draft(request: Request, data: Dataset, origin: Model | None) -> tuple[recipe.Draft, Task]:
+    """The config and the task that all folds share, so that their models can be compared and joined."""
+    config, task = request.configured(origin), prepare.plan_task(data.cases, data)
+    task = replace(task, spacing=config.spacing or task.spacing)
+    if not config.recipe:
+        return recipe.Draft(config), task
+    # Every so-manyth case, and failing any label among those, the ones beside them.
+    step = -(-len(data.cases) // _MEASURED_CASES)
+    samples = (cache.prepare(data.cases[first::step], task, task.coding) for first in range(step))
+    sample = next((each for each in samples if any(any(one.class_counts[1:]) for one in each)), None)
+    if not sample:
+        raise UserError(_NOTHING_TO_LEARN)
+    given = request.own_settings(origin)
+    if origin and origin.task.coding.classes == task.coding.classes and "outputs" not in given:
+        config, given = replace(config, outputs=origin.stages[-1].outputs), {*given, "outputs"}
+    draft = recipe.fit(config, given, Fingerprint.of(sample, task), task.coding, effort.of(request.minutes))
+    draft.config.check()
+    return draft, replace(task, spacing=draft.config.spacing or task.spacing)
 
 
 def _datasets(request: Request) -> list[Dataset]:

@@ -63,13 +63,24 @@ class Request:
         )
         return config
 
+    def own_settings(self, origin: Model | None) -> set[str]:
+        """The keys that a recipe must leave alone: those that were set, or differ from the shipped config's."""
+        config = self.configured(origin)
+        shipped = records.describe(configs.load(configs.SHIPPED / f"{config.recipe}.py"))
+        keys = {*self._set_keys, *records.differences(shipped, records.describe(self.loaded))}
+        return keys | {f"network.{name}" for name in records.field_names(config.network) if origin}
+
+    @property
+    def _set_keys(self) -> tuple[str, ...]:
+        return tuple(setting.partition("=")[0].strip() for setting in self.settings)
+
     def asked(self, origin: Model | None) -> Asked:
         config, path = self.configured(origin), None if isinstance(self.config, Config) else configs.find(self.config)
         name = path.stem if path else f"custom-{fingerprints.digest(json.dumps(_described(self.loaded)))}"
         return Asked(
             f"{name}-tuned" if origin else name,
             _described(config),
-            tuple(setting.partition("=")[0].strip() for setting in self.settings),
+            self._set_keys,
             fingerprints.of_parts(config),
             fingerprints.of_file(path) if path and path.parent != configs.SHIPPED else None,
             loading.release(),

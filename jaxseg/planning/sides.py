@@ -36,12 +36,27 @@ def sided_axes(training: Sequence[Subject], task: Task) -> dict[int, str]:
     found = {0: "the classes are named for left and right"} if names_tell_sides(task.coding) else {}
     labelled = [subject for subject in training if any(subject.class_counts[1:])]
     if labelled:
-        measured = [_measure(subject, task) for subject in labelled[:: -(-len(labelled) // _MOST_CASES)]]
-        places = _Places(*(np.stack(field, 1) for field in zip(*measured, strict=True)))
+        places = _places(labelled, task)
         for axis in range(3):
             if reason := next(_reasons(places, axis, task.coding.classes[1:]), None):
                 found[axis] = reason
     return found
+
+
+def is_anatomy(labelled: Sequence[Subject], task: Task) -> bool:
+    """Whether the labels, taken together, keep their size and their place or its mirror image from case to case."""
+    offsets, _, volumes = map(np.nan_to_num, _places(labelled, task))
+    totals = volumes.sum(0)
+    if np.count_nonzero(totals) < 3:
+        return False
+    centres = (offsets * volumes[..., None]).sum(0)[totals > 0] / totals[totals > 0, None]
+    centres[:, 0] = abs(centres[:, 0])
+    return _scatter(centres) < 0.35 and _scatter(np.log(totals[totals > 0])[:, None]) < 0.45
+
+
+def _places(labelled: Sequence[Subject], task: Task) -> _Places:
+    measured = [_measure(subject, task) for subject in labelled[:: -(-len(labelled) // _MOST_CASES)]]
+    return _Places(*(np.stack(field, 1) for field in zip(*measured, strict=True)))
 
 
 def names_tell_sides(coding: Coding) -> bool:
