@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxseg.data import anatomy, boxes
 from jaxseg.data.channels import Channel
+from jaxseg.data.contrasts import Contrasts, Usual, measure
 
 _KINDS = {
     "head in air": "heads with the air around them",
@@ -51,6 +52,7 @@ class Traits:
     """Of the box, in mm."""
     channels: tuple[ChannelTraits, ...] = ()
     """Those that are not blank."""
+    contrasts: Contrasts = ()
 
     @classmethod
     def of(
@@ -65,27 +67,18 @@ class Traits:
         present = {name: channel for name, channel in channels.items() if channel.values.size}
         kinds = {"brain"} if partly_stripped else {channel.kind for channel in present.values()}
         inside = boxes.sample(brain) > 0
+        samples = [boxes.sample(image[..., index])[inside] for index, name in enumerate(channels) if name in present]
+        contrasts = measure(np.stack(samples) if inside.any() else np.zeros((len(present), 1)))
         each = tuple(
-            ChannelTraits(
-                name,
-                channel.units,
-                channel.windowed,
-                max(file_spacings[name]),
-                _skew(boxes.sample(image[..., index])[inside]),
-            )
-            for index, (name, channel) in enumerate(channels.items())
-            if name in present
+            ChannelTraits(name, channel.units, channel.windowed, max(file_spacings[name]), skew)
+            for (name, channel), (skew, *_) in zip(present.items(), contrasts, strict=True)
         )
         extent = tuple(round(float(mm) * count, 2) for mm, count in zip(spacing, brain.shape, strict=True))
         fill = int(np.count_nonzero(brain)) / brain.size
         lit = min(float(np.median([channel.lit for channel in present.values()])) / brain.size, fill)
         millilitres = round(lit * float(np.prod(extent)) / 1000, 3)
-        return cls(next(filter(kinds.__contains__, _KINDS)), partly_stripped, round(fill, 3), millilitres, extent, each)
-
-
-def _skew(values: np.ndarray) -> float:
-    low, middle, high = np.quantile(values, (0.05, 0.5, 0.95)) if values.size else (0, 0, 0)
-    return round(float((high + low - 2 * middle) / (high - low)), 3) if high > low else 0.0
+        kind = next(filter(kinds.__contains__, _KINDS))
+        return cls(kind, partly_stripped, round(fill, 3), millilitres, extent, each, contrasts)
 
 
 @dataclass(frozen=True)
@@ -110,6 +103,7 @@ class Profile:
     millilitres: Range = (0.0, 0.0)
     extent: tuple[Range, ...] = ()
     channels: tuple[ChannelProfile, ...] = ()
+    contrasts: Usual | None = None
 
     @classmethod
     def of(cls, training: Sequence[Traits]) -> "Profile":
@@ -126,6 +120,7 @@ class Profile:
             )
             for name, each in by_name.items()
         )
+        fullest = max((traits.channels for traits in training), key=len, default=())
         kinds = Counter(sorted(traits.kind for traits in training)).most_common()
         return cls(
             len(training),
@@ -134,6 +129,7 @@ class Profile:
             _range(traits.millilitres for traits in training),
             tuple(map(_range, zip(*(traits.extent for traits in training), strict=True))),
             channels,
+            Usual.of([channel.name for channel in fullest], [traits.contrasts for traits in training]),
         )
 
     def summary(self) -> str:
@@ -184,7 +180,10 @@ class Profile:
             found.append(f"its {names} slices are {given.thickness:.3g} mm thick, and in training {usual} mm")
         margin = 0.25 + 1 / self.count  # a few scans say little about the range
         mri = [(given.name, given.skew, *known.skew) for known, given in pairs if not known.windowed]
-        if odd := " and ".join(name for name, skew, low, high in mri if not low - margin <= skew <= high + margin):
+        given_names = [channel.name for channel in traits.channels]
+        if mix_up := self.contrasts and self.contrasts.mix_up(given_names, traits.contrasts):
+            found.append(mix_up)
+        elif odd := " and ".join(name for name, skew, low, high in mri if not low - margin <= skew <= high + margin):
             found.append(f"the intensities of its {odd} are unlike those in training; are channels mixed up?")
         return found
 
