@@ -15,6 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     add("predictions", type=Path, metavar="PREDICTIONS", help="a folder of <case>.nii.gz files")
     add("truth", type=Path, metavar="TRUTH", help="a data set, a manifest or a folder of label files")
     add("--out", type=Path, required=True, metavar="scores.csv", help="the confusion matrix is written beside it")
+    add("--subset", action="store_true", help="score the cases that have a prediction, though others have none")
     add("--labels", metavar="CODING", help="the truth's coding, such as brats2017, brats2023 or decathlon")
     add("--prediction-labels", metavar="CODING", help="default: the coding recorded in each file, else the truth's")
     add(
@@ -49,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
     from jaxseg.metrics.pairs import pair_up, score_pairs
 
     truths, coding = find_truths(args.truth, args.labels)
-    pairs, unpaired = pair_up(args.predictions, truths)
+    pairs, unpaired = pair_up(args.predictions, truths, subset=args.subset)
     confusion_path = args.out.parent / f"{args.out.stem}_confusion.csv"
     _check_outputs([args.out, confusion_path], [args.truth, *truths.values(), *(pair.prediction for pair in pairs)])
     if args.lesionwise is True:
@@ -65,10 +66,12 @@ def main(argv: list[str] | None = None) -> int:
     tables.write_csv(args.out, case_table(groups))
     tables.write_csv(confusion_path, tables.confusion_table(groups[0].confusion, coding.classes))
 
+    if len(pairs) < len(truths):
+        print(f"Subset: {len(pairs)} of the {len(truths)} cases have a prediction; the others are in no mean")
     print(f"Truth: {codings.describe(coding)}")
     for used, count in Counter(pair.prediction_coding for pair in scored).items():
         print(f"Predictions: {codings.describe(used)} in {count} of {len(scored)}")
-    for cohort, count in Counter(cohorts.values()).items():
+    for cohort, count in Counter(cohorts[pair.case] for pair in pairs if cohorts).items():
         rules = "plain connected components" if cohort == "components" else f"BraTS 2023 {cohort}"
         print(f"Lesion-wise: {rules} in {count} of {len(scored)}")
     for group in groups:

@@ -17,11 +17,11 @@ from jaxseg.data import codings, eviction, files, identity, records
 from jaxseg.data.cases import Case
 from jaxseg.data.prepare import frame_of
 from jaxseg.data.subjects import load_subject
-from jaxseg.data.task import Coding, Subject, Task
+from jaxseg.data.task import Coding, Source, Subject, Task
 from jaxseg.data.traits import Traits
 from jaxseg.errors import UserError, require
 
-VERSION = 2
+VERSION = 3
 """Raise this whenever the same files would get other arrays, traits or signatures."""
 _ARRAYS = ("image", "brain", "label")
 _DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError)
@@ -88,6 +88,7 @@ class _Facts:
     """What is kept of a subject besides its arrays."""
 
     shape: tuple[int, ...]
+    corner: tuple[int, ...]
     class_counts: tuple[int, ...]
     traits: Traits
     signature: str
@@ -105,7 +106,9 @@ class _Entry:
 
     def subject(self, case_id: str, facts: _Facts) -> Subject:
         image, brain, label = (partial(self._array, name, facts) for name in _ARRAYS)
-        return Subject(case_id, image, brain, label, facts.class_counts, facts.traits, facts.signature)
+        box = tuple(slice(start, start + side) for start, side in zip(facts.corner, facts.shape, strict=True))
+        source = Source(replace(self.case, id=case_id), self.coding, box)
+        return Subject(case_id, image, brain, label, facts.class_counts, facts.traits, facts.signature, source)
 
     def open(self) -> _Facts | None:
         """None unless the entry is whole."""
@@ -146,7 +149,9 @@ class _Entry:
     def _load(self) -> tuple[Subject, _Facts]:
         subject = load_subject(self.case, self.task, self.coding)
         signature = identity.signature(subject.image, subject.brain)
-        return subject, _Facts(subject.brain.shape, subject.class_counts, subject.traits, signature)
+        assert subject.source
+        corner = tuple(int(side.start) for side in subject.source.box)
+        return subject, _Facts(subject.brain.shape, corner, subject.class_counts, subject.traits, signature)
 
     def _write(self, subject: Subject, facts: _Facts) -> None:
         # Two processes that build one entry write the same bytes, so they need no lock.

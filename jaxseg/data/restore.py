@@ -4,18 +4,35 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from numpy.typing import ArrayLike
 
-from jaxseg.data import boxes, resampling
-from jaxseg.data.prepare import Scan
+from jaxseg.data import boxes, lattice, nifti, resampling
+from jaxseg.data.boxes import Box
+from jaxseg.data.grids import Grid
+from jaxseg.data.prepare import Frame, Scan, frame_of
+from jaxseg.data.task import Source, Task
 
 
 def labels_on_grid(classes: UInt8[np.ndarray, "x y z"], scan: Scan) -> np.ndarray:
     """From `scan.image`'s voxels to the input's."""
-    grid, box = scan.frame.grid, scan.box
-    classes = np.asarray(classes, np.uint8)
-    assert classes.shape == scan.brain.shape, (classes.shape, scan.brain.shape)
-    if grid.ras.shape != scan.frame.shape:
-        uncropped = boxes.move(classes, box, boxes.whole(scan.frame.shape))
-        classes, box = resampling.lesions(uncropped, resampling.zoom(scan.frame.shape, grid.ras.shape), grid.ras.shape)
+    return _labels_on(scan.frame.grid, classes, scan.frame, scan.box)
+
+
+def labels_beside_truth(
+    classes: UInt8[np.ndarray, "x y z"], source: Source, task: Task
+) -> tuple[np.ndarray, nifti.Header]:
+    """From a subject's voxels to those of the channel that its label was drawn on, with that channel's header."""
+    frame = frame_of(source.case, task)
+    headers = [frame.header, *frame.headers.values()]
+    hosts = lattice.hosts_of(nifti.read_header(source.label).grid, dict(enumerate(each.grid for each in headers)))
+    header = headers[min(hosts, default=0)]
+    return _labels_on(header.grid, classes, frame, source.box), header
+
+
+def _labels_on(grid: Grid, classes: UInt8[np.ndarray, "x y z"], frame: Frame, box: Box) -> np.ndarray:
+    classes, own = np.asarray(classes, np.uint8), grid.matches(frame.grid)
+    assert classes.shape == boxes.shape_of(box), (classes.shape, box)
+    if grid.ras.shape != frame.shape or not own:
+        matrix = resampling.zoom(frame.shape, grid.ras.shape) if own else np.linalg.inv(frame.matrix_to(grid))
+        classes, box = resampling.lesions(boxes.move(classes, box, boxes.whole(frame.shape)), matrix, grid.ras.shape)
     output = np.zeros(grid.shape, np.uint8, order="F")
     boxes.copy_across(grid.to_ras(output)[box], classes)
     return output

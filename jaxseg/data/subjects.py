@@ -7,7 +7,7 @@ import numpy as np
 from jaxseg.data import boxes, codings, intensities, lattice, nifti, resampling
 from jaxseg.data.cases import Case
 from jaxseg.data.prepare import load_scan
-from jaxseg.data.task import Coding, Subject, Task
+from jaxseg.data.task import Coding, Source, Subject, Task
 from jaxseg.errors import UserError
 
 _log = logging.getLogger("jaxseg")
@@ -36,4 +36,4 @@ def load_subject(case: Case, task: Task, coding: Coding) -> Subject:
         if file.values.size != classes.size:
             raise UserError(f"{case.label}: lies outside the brain; was it cropped without moving its origin?{shown}")
         _log.warning(f"{case.label}: none of its labelled voxels lies in the brain at the model's spacing")
-    return Subject(case.id, scan.image, scan.brain, label, counts, scan.traits)
+    return Subject(case.id, scan.image, scan.brain, label, counts, scan.traits, source=Source(case, coding, scan.box))

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Float16, UInt8
 
+from jaxseg.data.boxes import Box
 from jaxseg.data.preprocessing import Preprocessing
 from jaxseg.data.traits import Traits
+
+if TYPE_CHECKING:
+    from jaxseg.data.cases import Case
 
 Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
@@ -51,6 +56,22 @@ class Task:
     """The channels that _0000, _0001, ... stand for, if the training data numbered them."""
 
 
+@dataclass(frozen=True)
+class Source:
+    """The way back from a subject's arrays to its files."""
+
+    case: "Case"
+    coding: Coding
+    """Of its label file."""
+    box: Box
+    """Where the arrays lie on the model's grid."""
+
+    @property
+    def label(self) -> Path:
+        assert self.case.label
+        return self.case.label
+
+
 _Array = TypeVar("_Array")
 
 
@@ -88,6 +109,7 @@ class Subject:
     traits: Traits = field(default_factory=Traits)
     signature: str = ""
     """Its `identity.signature`, if it comes from the cache."""
+    source: Source | None = None
 
     def seen_by(self, task: Task) -> Self:
         """As `Scan.seen_by`. A subject is prepared for one task."""

@@ -40,14 +40,16 @@ def cohort_of(case: str) -> str:
     return named[1].upper() if named else "GLI"
 
 
-def choose_cohorts(cases: Collection[str], coding: "Coding") -> dict[str, str]:
+def choose_cohorts(cases: Collection[str], coding: "Coding", *, refuse: bool = True) -> dict[str, str]:
     """Each case's cohort. Data is BraTS if it has BraTS's regions, or only BraTS's ids.
 
-    Data from 2024 on is refused, as its scores would pass for that year's official ones.
+    Data from 2024 on is refused, or else counted by components, as its scores would pass for that year's official ones.
     """
     if not ({"WT", "TC", "ET"} <= dict(coding.regions).keys() or all(map(_BRATS_ID.search, cases))):
         return dict.fromkeys(cases, "components")
     if any(map(_FROM_2024.search, (coding.name, *cases))):
+        if not refuse:
+            return dict.fromkeys(cases, "components")
         raise UserError(
             "these cases are from BraTS 2024 or later, whose official lesion-wise algorithm differs from 2023's; to "
             f"score them by other rules all the same, name those: --lesionwise {'|'.join(COHORTS)}"

@@ -35,8 +35,12 @@ class ScoredPair:
     """Whether the predicting model trained on this case, if the prediction's file says."""
 
 
-def pair_up(folder: Path, truths: dict[str, Path]) -> tuple[list[Pair], list[Path]]:
-    """Each truth with its prediction in `folder`, and the NIfTI files left over there."""
+def thread_count() -> int:
+    return min(cores(), _MAX_THREADS)
+
+
+def pair_up(folder: Path, truths: dict[str, Path], *, subset: bool = False) -> tuple[list[Pair], list[Path]]:
+    """Each truth with its prediction in `folder`, and the NIfTI files left over there. A `subset` may lack some."""
     if not folder.is_dir():
         raise UserError(f"{folder}: not a folder of predictions")
     stems = niftis_in(folder)
@@ -44,9 +48,14 @@ def pair_up(folder: Path, truths: dict[str, Path]) -> tuple[list[Pair], list[Pat
     for path, stem in stems.items():
         by_stem.setdefault(stem, []).append(path)
     found = {case: [path for suffix in _SUFFIXES for path in by_stem.get(case + suffix, [])] for case in truths}
+    if subset and any(found.values()):
+        found = {case: paths for case, paths in found.items() if paths}
     if missing := [f"{case}.nii.gz" for case, paths in found.items() if not paths]:
         listed = ", ".join(missing[:10]) + (", ..." if len(missing) > 10 else "")
-        raise UserError(f"{folder}: no prediction for {len(missing)} of the {len(truths)} cases; expected {listed}")
+        advice = ". With --subset, the others are scored without them" * any(found.values())
+        raise UserError(
+            f"{folder}: no prediction for {len(missing)} of the {len(truths)} cases; expected {listed}{advice}"
+        )
     for case, (first, *others) in found.items():
         if others:
             raise UserError(f"both {first} and {others[0]} could be the prediction for {case}; remove one")
@@ -67,7 +76,7 @@ def score_pairs(
         return ScoredPair(pair.case, scores, used, stamp if isinstance(stamp, bool) else None)
 
     # Threads suffice: decompression and the KD-trees release the GIL.
-    with ThreadPoolExecutor(min(cores(), _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(thread_count()) as pool:
         return list(pool.map(score, pairs))
 
 

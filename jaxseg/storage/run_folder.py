@@ -14,6 +14,7 @@ import numpy as np
 from jaxseg.data.files import atomic
 from jaxseg.errors import UserError, require
 from jaxseg.storage import migrations
+from jaxseg.storage.held_out import HeldOut
 
 Record = dict[str, Any]
 Slice = dict[str, np.ndarray]
@@ -26,6 +27,7 @@ class RunFolder:
         self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
         self._plan, self._log, self._scores = path / "config.json", path / "metrics.jsonl", path / "validation.json"
         self._spare_plan, self._forms = path / ".config.json", path / "forms.json"
+        self.held_out = path / "held_out"
         self._board: Any = None
 
     @classmethod
@@ -134,15 +136,13 @@ class RunFolder:
             if isinstance(value, float):
                 self._board.add_scalar(f"{record['kind']}/{name}", value, record["step"])
 
-    def confusions(self) -> dict[str, np.ndarray]:
-        """Each held-out case's, under the delivered model."""
+    def scores(self) -> HeldOut:
+        """Under the delivered model."""
         with migrations.reading(self._scores):
-            return {
-                case: np.array(rows, np.int64) for case, rows in json.loads(self._scores.read_bytes())["cases"].items()
-            }
+            return HeldOut.restore(json.loads(self._scores.read_bytes()))
 
-    def write_confusions(self, cases: dict[str, np.ndarray]) -> None:
-        _write_json(self._scores, {"cases": {case: counts.tolist() for case, counts in cases.items()}})
+    def write_scores(self, scores: HeldOut) -> None:
+        _write_json(self._scores, scores.describe())
 
     def error_epochs(self) -> list[int]:
         return sorted(int(path.stem.removeprefix("error_")) for path in self.path.glob("slices/error_*[0-9].npz"))

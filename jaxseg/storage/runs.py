@@ -10,10 +10,13 @@ from jaxseg.data import records
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError, require
 from jaxseg.metrics.overlap import Confusion
+from jaxseg.storage.held_out import HeldOut
 from jaxseg.storage.run_folder import Record, RunFolder, Slice
 
 THESIS_EPOCHS = (1, 15, 30)
 """The epochs whose error maps the thesis shows."""
+WORST = ("worst_1", "worst_2", "worst_3")
+"""The slices in which the worst held-out cases err most."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,7 @@ class Run:
     settings: dict[str, Any]
     """The values in force, by dotted key."""
     log: list[Record]
-    cases: dict[str, Confusion]
-    """Each held-out case's confusion matrix under the delivered model."""
+    held_out: HeldOut
 
     @classmethod
     def load(cls, path: Path) -> "Run":
@@ -47,7 +49,7 @@ class Run:
             log and log[-1]["kind"] == "final",
             f"{path} has not finished training; repeat its train command to resume it",
         )
-        cases = folder.confusions()
+        held_out = folder.scores()
         with folder.reading_plan():
             return cls(
                 path,
@@ -62,8 +64,13 @@ class Run:
                 recipe=_recipe(plan),
                 settings=_settings(folder, plan),
                 log=log,
-                cases=cases,
+                held_out=held_out,
             )
+
+    @property
+    def cases(self) -> dict[str, Confusion]:
+        """Each held-out case's confusion matrix under the delivered model."""
+        return {case: scores.confusion for case, scores in self.held_out.scores.items()}
 
     @property
     def dice(self) -> dict[str, float]:

@@ -14,6 +14,7 @@ from jaxseg.errors import UserError, require
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
+from jaxseg.training import held_out
 from jaxseg.training.pace import Pace
 from jaxseg.training.step import Tally
 from jaxseg.training.trainer import Trainer
@@ -48,13 +49,16 @@ class Loop:
     def seconds(self) -> float:
         return time.monotonic() - self._zero
 
-    def run(self, stages: int = 1) -> None:
-        """Train to the end, or raise `Stopped`. Each held-out case will be passed through `stages` networks."""
+    def run(self, stages: int, cohorts: dict[str, str]) -> None:
+        """Train to the end, or raise `Stopped`.
+
+        Each held-out case will be passed through `stages` networks, and scored by its rules in `cohorts`.
+        """
         resumed_at = self._resume()
         with progress.bar("training") as show, closing(self._checkpoints):
             if self._pace.seconds is not None and self._trainer.step != self._total:
                 show(0, "compiling")
-                self._foresee_costs(stages)
+                self._foresee_costs(stages, cohorts)
             if resumed_at is not None:
                 # Preparing again must not eat the time that the schedule still needs.
                 self._zero = time.monotonic() - resumed_at
@@ -86,7 +90,7 @@ class Loop:
         parallel.on_leader(lambda: self._checkpoints.save(self._trainer.step, snapshot))
         self._saved = self.seconds()
 
-    def _foresee_costs(self, stages: int) -> None:
+    def _foresee_costs(self, stages: int, cohorts: dict[str, str]) -> None:
         """Compile and time the whole-volume passes now, so that the run leaves room for error maps and scoring."""
         trainer, team = self._trainer, self._trainer.team.local
         self._pace.closing_seconds = _CLOSING_SECONDS
@@ -95,6 +99,8 @@ class Loop:
             list(segmenter.segment(first := trainer.val[: len(team)]))
             seconds = _seconds(lambda: list(segmenter.segment(first)))
             self._pace.closing_seconds += 1.2 * stages * seconds * -(-len(trainer.val) // len(team))
+        if trainer.val and cohorts:
+            self._pace.closing_seconds += held_out.foresee_seconds(trainer.val, trainer.task, cohorts)
         if self._sampler.adaptive:
             self._pace.turn_seconds = trainer.rehearse_error_maps() * _seconds(trainer.rehearse_error_maps)
 

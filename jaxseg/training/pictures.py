@@ -22,3 +22,10 @@ def lesion_slice(subject: Subject) -> Picture:
     label = subject.label
     areas = ((label > 0) & (label != IGNORED)).sum((0, 1))
     return Picture(subject, int(areas.argmax()) if areas.any() else len(areas) // 2)
+
+
+def error_slice(subject: Subject, predicted: np.ndarray, classes: tuple[int, ...]) -> Picture:
+    """The axial slice in which most of a region is missed or false."""
+    true, found = (np.isin(labels, classes, kind="sort") for labels in (subject.label, predicted))
+    areas = ((true != found) & (subject.label != IGNORED)).sum((0, 1))
+    return Picture(subject, int(areas.argmax())) if areas.any() else lesion_slice(subject)

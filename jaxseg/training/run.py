@@ -13,6 +13,7 @@ from jaxseg.devices.parallel import Team, on_leader, say
 from jaxseg.errors import UserError, require
 from jaxseg.inference.model import Model
 from jaxseg.inference.segmenter import Segmenter
+from jaxseg.metrics.cohorts import choose_cohorts
 from jaxseg.planning import planner
 from jaxseg.planning.plan import Plan, Subjects
 from jaxseg.planning.request import Request
@@ -20,7 +21,7 @@ from jaxseg.storage import models, plans
 from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
 from jaxseg.storage.runs import Run
-from jaxseg.training import pool, tuning, validation
+from jaxseg.training import held_out, pool, tuning, validation
 from jaxseg.training.loop import Loop, TooShort
 from jaxseg.training.pace import Pace
 from jaxseg.training.trainer import Trainer
@@ -123,7 +124,7 @@ def _train(
         if trainer.slots[0] < len(train):
             say(f"{trainer.slots[0]} of {len(train)} cases are held at a time (pool_gb); they take turns by epoch")
         loop = Loop(trainer, folder, Pace(trainer.epoch_steps, steps, budget), started, seconds)
-        loop.run(len(plan.stages))
+        loop.run(len(plan.stages), _cohorts(plan))
         model = trainer.model()
     loop.log("final", dice=on_leader(lambda: _score(_deliver(model, plan, folder), plan, val, folder)))
 
@@ -145,11 +146,13 @@ def _deliver(model: Model, plan: Plan, folder: RunFolder) -> Model:
 
 def _score(model: Model, plan: Plan, val: list[Subject], folder: RunFolder) -> dict[str, float]:
     team = Team.for_batch(plan.config.sampler.batch).local
-    results = validation.score(Segmenter([model], team, form=plan.config.form), val)
-    folder.write_confusions({case: found.confusion for case, found in results.items()})
-    for name, arrays in validation.examples(results).items():
-        folder.write_slice(name, arrays)
-    return validation.mean_dice(results, model.task)
+    scores = held_out.score(Segmenter([model], team, form=plan.config.form), val, _cohorts(plan), folder).scores
+    return validation.mean_dice([case.confusion for case in scores.values()], model.task)
+
+
+def _cohorts(plan: Plan) -> dict[str, str]:
+    """As a bare `--lesionwise` chooses for the whole data set. A cascade's first stage has no truth in a file."""
+    return {} if plan.crop else choose_cohorts(plan.patients, plan.task.coding, refuse=False)
 
 
 def _stored_model(plan: Plan, folder: RunFolder) -> Model | None:
