@@ -11,6 +11,7 @@ COMMANDS = {
     "check": "describe a data set and list its problems",
     "study": "train several configs on the same splits and compare them",
     "report": "write one HTML page for a run or a comparison",
+    "export": "write a model as ONNX, for use without JAX",
     "benchmark": "measure throughput on this machine's devices",
 }
 

@@ -11,6 +11,7 @@ from jaxseg.devices import plugins
 plugins.skip_idle()
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxseg-tests-")
     os.environ["JAXSEG_CACHE"] = _cache.name

@@ -168,11 +168,8 @@ class Segmenter:
             jax.eval_shape(choose_form(self.form, self.team.platform).sums, features, features)
 
     def _window(self, scan: Prepared) -> Shape:
-        stages = self._stages
-        multiple = tuple(np.lcm.reduce([stage.network.multiples for stage in stages]).tolist())
-        floors = [stage.least_window or (stage.sliding.patch if stage.sliding else (1, 1, 1)) for stage in stages]
-        least = window.rounded_up(np.max(floors, 0), multiple)
-        if any(stage.least_window for stage in stages):
+        multiple, least, fitted = window.needs(self._stages)
+        if fitted:
             return window.fit([scan.brain.shape], multiple, least)
         return window.standard(scan.brain.shape, self.models[0].task.spacing, multiple, least)
 

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxseg.data.task import Shape, Spacing
+from jaxseg.inference.model import Stage
 
 _GRAIN = 32
 _SMALL = ((32, 32, 32), (64, 64, 64), (96, 96, 96))
@@ -31,15 +32,26 @@ def fit(shapes: Iterable[Sequence[int]], multiple: int | Shape, least: Shape = (
     return x, y, z
 
 
+def needs(stages: Sequence[Stage]) -> tuple[Shape, Shape, bool]:
+    """Of a window for all of `stages`: what its sides are multiples of, their least, and whether to `fit` it."""
+    x, y, z = np.lcm.reduce([stage.network.multiples for stage in stages]).tolist()
+    floors = [stage.least_window or (stage.sliding.patch if stage.sliding else (1, 1, 1)) for stage in stages]
+    return (x, y, z), rounded_up(np.max(floors, 0), (x, y, z)), any(stage.least_window for stage in stages)
+
+
+def series(spacing: Spacing) -> Iterator[np.ndarray]:
+    thickness = np.round(np.divide(spacing, min(spacing)))
+    cubes = itertools.chain(_SMALL, (np.multiply(sides, 2**k) for k in itertools.count() for sides in _LARGE))
+    return (np.ceil(sides / thickness).astype(int) for sides in cubes)
+
+
 def standard(shape: Sequence[int], spacing: Spacing, multiple: int | Shape, least: Shape = (1, 1, 1)) -> Shape:
     """The first of a series of nested windows that holds `shape` and `least`.
 
     Rounding each side on its own would give a window, and a compilation, for every combination of sides.
     """
     needed = np.maximum(shape[:3], least)
-    thickness = np.round(np.divide(spacing, min(spacing)))
-    series = itertools.chain(_SMALL, (np.multiply(sides, 2**k) for k in itertools.count() for sides in _LARGE))
-    sides = next(sides for sides in (np.ceil(sides / thickness) for sides in series) if (sides >= needed).all())
+    sides = next(sides for sides in series(spacing) if (sides >= needed).all())
     sides = np.where(np.maximum(needed, _GRAIN) <= sides / 4, sides / 4, sides)  # a slab
     # An axis that the network halves less than the others may have very few slices.
     tight = np.minimum(sides, 2 ** np.ceil(np.log2(needed)))

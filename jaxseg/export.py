@@ -1,0 +1,4 @@
+from jaxseg.commands import cli
+
+if __name__ == "__main__":
+    cli.run(cli.main_of("export"))
