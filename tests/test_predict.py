@@ -91,7 +91,7 @@ def test_every_way_of_storing_a_scan_gives_the_same_segmentation(predicted, tiny
     inputs = ["orders", "recent", "nnunet", "decathlon", "bids", "list.csv"]
     assert "54 of 54" in jaxseg("predict", *inputs, "--model", tiny_run, "--out", "out", cwd=tmp_path)
     expected = nib.as_closest_canonical(nib.load(predicted / f"{CASE}.nii.gz"))
-    for path in (tmp_path / "out").iterdir():
+    for path in (tmp_path / "out").glob("*.gz"):
         got, values = nib.as_closest_canonical(nib.load(path)), np.array(codings.get(path.name[:-7], range(5)))
         np.testing.assert_array_equal(got.affine, expected.affine)
         np.testing.assert_array_equal(got.dataobj, values[np.asarray(expected.dataobj)], path.name)
@@ -137,7 +137,7 @@ def test_stroke_from_its_bids_folder(real_data, tmp_path):
         cwd=tmp_path,
     )
     jaxseg("predict", data, "--model", "run", "--out", "out", cwd=tmp_path)
-    (path,), (dwi,), (mask,) = (tmp_path / "out").iterdir(), data.rglob("*dwi.nii.gz"), data.rglob("*msk.nii.gz")
+    (path,), (dwi,), (mask,) = (tmp_path / "out").glob("*.gz"), data.rglob("*dwi.nii.gz"), data.rglob("*msk.nii.gz")
     np.testing.assert_allclose(nib.load(path).affine, nib.load(dwi).affine, atol=1e-4)
     found, true = read(path) > 0, read(mask) > 0
     assert 2 * (found & true).sum() / (found.sum() + true.sum()) > 0.6

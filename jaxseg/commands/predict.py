@@ -10,26 +10,37 @@ from jaxseg.commands import cli
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg predict", description=__doc__)
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="a case, a folder of cases or a CSV manifest")
-    add("--model", type=Path, action="append", required=True, metavar="RUN", help="repeat it for an ensemble")
-    add("--out", type=Path, required=True, metavar="DIR", help="gets <case>.nii.gz for each case")
+    add("inputs", nargs="*", type=Path, metavar="INPUT", help="a case, a folder of cases or a CSV manifest")
+    add("--model", type=Path, nargs="+", action="append", required=True, metavar="RUN", help="several make an ensemble")
+    add("--out", type=Path, required=True, metavar="DIR", help="gets each mask, two tables and review.html")
     add("--config", action="append", default=[], help="the config file that defines a network of your own")
     add("--labels", metavar="CODING", help="the coding to write (default: the input layout's, else the model's)")
     add("--mirror", action="store_true", help="average with the prediction for the mirrored scan")
     add("--raw", action="store_true", help="leave out the model's clean-up of small lesions")
     add("--probabilities", action="store_true", help="also write DIR/probabilities/<case>.nii.gz, a volume a class")
     add("--uncertainty", action="store_true", help="also write DIR/uncertainty/<case>.nii.gz: entropy, from 0 to 1")
-    add("--volumes", action="store_true", help="also write DIR/volumes.csv, with each region's volume in ml")
+    add("--volumes", action="store_true", help=argparse.SUPPRESS)  # It is always written now.
     add("--allow-unfamiliar", action="store_true", help="also segment scans of another kind than the model's")
     return parser
 
 
+def _arguments(argv: list[str] | None) -> argparse.Namespace:
+    args = (parser := _parser()).parse_args(argv)
+    if not args.inputs:  # As in `--model RUN scans/`, where the option has taken them.
+        args.inputs = [path for _, *others in args.model for path in others]
+        args.model = [paths[:1] for paths in args.model]
+    if not args.inputs:
+        parser.error("name a case, a folder of cases or a manifest")
+    args.model = [path for paths in args.model for path in paths]
+    return args
+
+
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = _arguments(argv)
     cli.tune_for_scans()
 
     from jaxseg.data import codings
-    from jaxseg.devices import progress, runtime
+    from jaxseg.devices import progress, runtime, signals
     from jaxseg.devices.parallel import Team
     from jaxseg.inference.batch import Batch, find_jobs
     from jaxseg.inference.folder import MAPS, Folder
@@ -45,19 +56,32 @@ def main(argv: list[str] | None = None) -> int:
     jobs, maps = find_jobs(args.inputs, models[0].task, args.labels), [kind for kind in MAPS if getattr(args, kind)]
     for coding in dict.fromkeys(job.coding for job in jobs.values()):
         print(f"Labels: {codings.describe(coding)}", flush=True)
-    batch = Batch(jobs, Folder(args.out), maps, args.volumes, args.allow_unfamiliar)
+    batch = Batch(jobs, Folder(args.out), maps, args.allow_unfamiliar)
     cases = batch.plan(args.inputs)
 
     runtime.start()
     team = Team(Team.on_this_host().devices[: max(len(cases), 1)])
-    segmenter = Segmenter(list(map(stored.verify, models, args.model)), team, args.mirror, bool(maps), raw=args.raw)
-    with progress.bar("predicting") as show, runtime.memory_advice("predict on a device with more memory"):
-        batch.run(cases, segmenter, lambda done: show(done / len(cases), f"{done}/{len(cases)}"))
+    verified = list(map(stored.verify, models, args.model))
+    segmenter = Segmenter(verified, team, args.mirror, bool(maps), raw=args.raw, keep_beliefs=True)
+
+    def on_done(done: int) -> None:
+        show(done / len(cases), f"{done}/{len(cases)}")
+        if received():  # Only between cases, so that the tables and the page are still written.
+            sys.exit(128 + received())
+
+    with (
+        signals.deferred() as received,
+        progress.bar("predicting") as show,
+        runtime.memory_advice("predict on a device with more memory"),
+    ):
+        batch.run(cases, segmenter, on_done)
 
     for error in batch.errors:
         print(f"error: {error}", file=sys.stderr)
     kept = f", and kept the corrected masks of {len(batch.kept)}" if batch.kept else ""
     print(f"Segmented {len(batch.written)} of {len(jobs)} cases into {args.out}{kept}")
+    if batch.written:
+        print(f"Look them over in {args.out / 'review.html'}, which has the doubtful ones first")
     if seen := sum(bool(batch.trained_on[case_id]) for case_id in batch.written):
         print(f"The model was trained on {seen} of these cases, so their masks flatter it")
     return 2 if batch.errors else 0

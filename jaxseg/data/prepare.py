@@ -11,6 +11,7 @@ from itertools import islice
 
 import numpy as np
 from jaxtyping import Bool, Float16
+from nibabel.affines import from_matvec
 
 from jaxseg.data import boxes, files, hounsfield, lattice, nifti, resampling
 from jaxseg.data.boxes import Box
@@ -78,9 +79,10 @@ class Scan:
         return self.views[task.preprocessing] if self.views else self
 
     @property
-    def voxel_ml(self) -> float:
-        """The volume of one voxel of the output grid."""
-        return self.frame.grid.voxel_ml
+    def affine(self) -> np.ndarray:
+        """From the arrays' voxels to millimetres."""
+        corner = from_matvec(np.eye(3), [side.start for side in self.box])
+        return self.frame.grid.ras.affine @ self.frame.matrix_to(self.frame.grid) @ corner
 
 
 def plan_task(cases: Sequence[Case], dataset: Dataset) -> Task:

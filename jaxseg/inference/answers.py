@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxseg.data.boxes import Box
 from jaxseg.devices.parallel import Team
+from jaxseg.inference.doubt import FAINTEST
 from jaxseg.models.heads import Head
 from jaxseg.ops import likeliest, softmax
 
@@ -41,14 +43,20 @@ class Answer:
     def labels(self) -> UInt8[Array, "scan x y z"]:
         return self._map(_labels, self.mask)
 
+    def suspects(self) -> Bool[Array, "scan x y z"]:
+        """Where some class is more than faintly possible."""
+        return self._map(_suspects, self.mask)
+
     def probabilities(self) -> Float[Array, "scan class x y z"]:
         return self._map(_probabilities, self.mask) if self.head else self.scores
 
     def at(self, scan: int, box: Box, voxels: Int[np.ndarray, "voxel 3"]) -> Float[np.ndarray, "voxel class"]:
         """The probabilities at some of the mask's voxels, counted from the start of `box`."""
-        padded = np.pad(voxels + np.array([side.start for side in box]), ((0, -len(voxels) % _FETCH), (0, 0)))
+        spare = -len(voxels) % _FETCH if len(voxels) else _FETCH
+        padded = np.pad(voxels + np.array([side.start for side in box]), ((0, spare), (0, 0)))
         batches = (np.stack([batch] * len(self.team)) for batch in padded.astype(np.int32).reshape(-1, _FETCH, 3))
-        return np.concatenate([np.asarray(self._map(_at, batch))[scan].T for batch in batches])[: len(voxels)]
+        asked = [self._map(_at, batch) for batch in batches]
+        return np.concatenate([rows[scan] for rows in jax.device_get(asked)], 1).T[: len(voxels)]
 
     def _map(self, function: Callable[..., Array], *arguments: Any) -> Array:
         return _mapped(function, self.head, self.team)(self.scores, *arguments)
@@ -61,6 +69,12 @@ def _mapped(function: Callable[..., Array], head: Head | None, team: Team) -> Ca
 
 def _labels(head: Head | None, scores: Array, mask: Array) -> Array:
     return jnp.where(mask, likeliest(head.class_logits(scores) if head else scores), 0)
+
+
+def _suspects(head: Head | None, scores: Array, mask: Array) -> Array:
+    scores = head.class_logits(scores) if head else scores
+    handicapped = scores[:1] + np.log(FAINTEST) if head else scores[:1] * FAINTEST
+    return mask & (likeliest(jnp.concatenate([handicapped, scores[1:]])) > 0)
 
 
 def _probabilities(head: Head, logits: Array, mask: Array) -> Array:

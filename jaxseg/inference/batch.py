@@ -19,7 +19,7 @@ from jaxseg.data.layouts import find_inputs
 from jaxseg.data.task import Coding, Task
 from jaxseg.devices import runtime
 from jaxseg.errors import UserError, require
-from jaxseg.inference import remarks, volume_table
+from jaxseg.inference import findings, remarks
 from jaxseg.inference.folder import Corrected, Folder
 from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.inference.stamps import File, State
@@ -54,12 +54,12 @@ class Batch:
     jobs: dict[str, Job]
     folder: Folder
     maps: Sequence[str] = ()
-    volumes: bool = False
     allow_unfamiliar: bool = False
     written: list[str] = field(default_factory=list, init=False)
     kept: list[str] = field(default_factory=list, init=False)
     errors: list[str] = field(default_factory=list, init=False)
     trained_on: dict[str, bool | None] = field(default_factory=dict, init=False)
+    notices: dict[str, list[str]] = field(default_factory=dict, init=False)
 
     def plan(self, inputs: Sequence[Path]) -> list[Case]:
         """The cases to segment, once it is certain that writing them would destroy nothing."""
@@ -68,10 +68,12 @@ class Batch:
         for path in (folder.path(case_id, kind) for case_id in self.jobs for kind in ("", *self.maps)):
             for each in (path, path.with_suffix("")):
                 require(each.resolve() not in sources, f"{each} is an input; choose another --out")
-        require(
-            not (self.volumes and self._table_is_theirs()),
-            f"{folder.table} is not as jaxseg wrote it, so it is not replaced; rename it, or choose another --out",
-        )
+        for path in folder.summary_paths:
+            require(path.resolve() not in sources, f"{path} is an input; choose another --out")
+            require(
+                not folder.is_theirs(path) or folder.holds_predictions(),
+                f"{path} is not as jaxseg wrote it, so it is not replaced; rename it, or choose another --out",
+            )
         folder.root.mkdir(parents=True, exist_ok=True)
         theirs = {case: masks[0] for case in self.jobs if (masks := folder.masks(case)) and not masks[0].is_ours}
         # Among predictions, a mask without our marks is one that an editor has saved.
@@ -85,20 +87,10 @@ class Batch:
 
     def run(self, cases: Sequence[Case], segmenter: Segmenter, on_done: Callable[[int], None]) -> None:
         """Segment every case that can be."""
-        self._settle()
         try:
             self._segment(cases, segmenter, on_done)
         finally:
-            self._settle()
-        if self._table_is_theirs():
-            tell = self.errors.append if self.volumes else _log.warning
-            tell(f"{self.folder.table} is not as jaxseg wrote it, so it is kept, and may not describe these masks")
-
-    def _table_is_theirs(self) -> bool:
-        return self.folder.table.exists() and volume_table.read(self.folder.table) is None
-
-    def _settle(self) -> None:
-        self.folder.settle({case_id: job.coding for case_id, job in self.jobs.items()}, self.volumes)
+            self.folder.settle({case_id: self.jobs[case_id].coding for case_id in self.kept})
 
     def _keep(self, case_id: str, mask: File) -> None:
         try:
@@ -147,7 +139,7 @@ class Batch:
 
         with ThreadPoolExecutor(cores()) as readers, ThreadPoolExecutor(cores()) as writers:
             for scan, segmentation in segmenter.segment(self._read(cases, segmenter, readers, room), on_failure=failed):
-                writing.append((scan.id, writers.submit(self._write, scan, segmentation)))
+                writing.append((scan.id, writers.submit(self._write, scan, segmentation, segmenter.models[0].task)))
                 maps = 1 if segmentation.probabilities is None else segmentation.probabilities.shape[-1]
                 finish_writing(min(cores(), room // (2 * maps * scan.brain.size)))
                 del scan, segmentation
@@ -162,7 +154,7 @@ class Batch:
 
         def load(case: Case, frame: prepare.Frame) -> prepare.Scan:
             scan = prepare.load_scan(case, task, spare, others, frame)
-            remarks.vet(scan, segmenter.models, self.allow_unfamiliar, "--allow-unfamiliar")
+            self.notices[case.id] = remarks.vet(scan, segmenter.models, self.allow_unfamiliar, "--allow-unfamiliar")
             self.trained_on[case.id] = remarks.trained_on(scan, case.patient, segmenter.models)
             return scan
 
@@ -179,15 +171,13 @@ class Batch:
         while waiting:
             yield from oldest()
 
-    def _write(self, scan: prepare.Scan, segmentation: Segmentation) -> None:
+    def _write(self, scan: prepare.Scan, segmentation: Segmentation, task: Task) -> None:
         coding, like = self.jobs[scan.id].coding, scan.frame.header
         classes = restore.labels_on_grid(segmentation.labels, scan)
-        note = {
-            "trained_on": self.trained_on[scan.id],
-            "ml": volume_table.measure(classes, coding, scan.voxel_ml),
-            "removed": remarks.tell_removed(scan, segmentation.removed),
-        }
-        checksum = self.folder.put_mask(scan.id, codings.encode(classes, coding), like, coding, note)
+        found = findings.of_prediction(scan, segmentation, classes, coding, self.notices[scan.id])
+        found["views"] = findings.views(scan, segmentation, found, classes, task)
+        note = {"trained_on": self.trained_on[scan.id]} | findings.note(found)
+        checksum = self.folder.put_mask(scan.id, codings.encode(classes, coding), like, coding, note, found)
         for kind in self.maps:
             assert segmentation.probabilities is not None
             try:

@@ -1,17 +1,19 @@
-"""A folder of predictions. Its maps and its table follow its masks, and nobody's work in it is lost.
+"""A folder of predictions. Its maps, tables and page follow its masks, and nobody's work in it is lost.
 
-All that is known about it is in the files' headers, so it may be copied, pruned, or filled by several calls at once.
+Whose a mask is can be told from its header, so the folder may be copied, pruned, or filled by several calls at once.
+A hidden folder keeps each case's findings, for the pictures and confidences that cannot be had from its mask.
 """
 
 import fcntl
 import itertools
+import json
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -20,11 +22,12 @@ from jaxseg.data.cases import nifti_stem
 from jaxseg.data.files import atomic
 from jaxseg.data.task import Coding
 from jaxseg.errors import UserError, require
-from jaxseg.inference import stamps, volume_table
+from jaxseg.inference import findings, stamps, summaries
+from jaxseg.inference.findings import Findings
 from jaxseg.inference.stamps import File, State
-from jaxseg.inference.volume_table import Volumes
 
 MAPS = ("probabilities", "uncertainty")
+_DIGEST = ".crc"
 
 _log = logging.getLogger("jaxseg")
 
@@ -36,13 +39,27 @@ class Corrected(Exception):
         self.mask = mask
 
 
+class _Record(TypedDict):
+    digest: str
+    """Of the file that the findings describe."""
+    checksum: str | None
+    """Of the prediction that the pictures were made for."""
+    findings: Findings
+
+
 @dataclass(frozen=True)
 class Folder:
     root: Path
 
     @property
-    def table(self) -> Path:
-        return self.root / "volumes.csv"
+    def summary_paths(self) -> list[Path]:
+        return [self.root / name for name in summaries.WRITERS]
+
+    def is_theirs(self, summary: Path) -> bool:
+        """Whether it is there, and not as we last wrote it."""
+        with suppress(OSError):
+            return stamps.digest(summary).encode() != self._hidden(summary.name + _DIGEST).read_bytes()
+        return os.path.lexists(summary)
 
     def path(self, case_id: str, kind: str = "") -> Path:
         return self.root / kind / f"{case_id}.nii.gz"
@@ -56,7 +73,13 @@ class Folder:
         return any(mask.state != State.UNMARKED for case_id in self._cases() for mask in self.masks(case_id))
 
     def put_mask(
-        self, case_id: str, values: np.ndarray, like: nifti.Header, coding: Coding, note: dict[str, Any]
+        self,
+        case_id: str,
+        values: np.ndarray,
+        like: nifti.Header,
+        coding: Coding,
+        note: dict[str, Any],
+        found: Findings,
     ) -> str:
         """Returns its checksum. The steps are in an order that leaves nothing stale wherever they stop."""
         with ExitStack() as lock:
@@ -71,8 +94,9 @@ class Folder:
                 for mask in masks:
                     if mask.path != self.path(case_id) or (mask.state == State.UNVERIFIED and not _same(mask, partial)):
                         _discard(mask)
-            if (rows := volume_table.read(self.table)) is not None:
-                volume_table.write(self.table, rows | {case_id: note["ml"]})
+                self._record_path(case_id).unlink(missing_ok=True)
+                digest = stamps.digest(partial)
+            self._remember(case_id, _Record(digest=digest, checksum=checksum, findings=found))
         return checksum
 
     def put_map(self, case_id: str, kind: str, values: np.ndarray, like: nifti.Header, mask_checksum: str) -> None:
@@ -92,40 +116,86 @@ class Folder:
                 if mask.is_ours:
                     _set_aside(mask.path)
 
-    def settle(self, asked: Mapping[str, Coding], start_table: bool) -> None:
-        """Make the maps and the table agree with the masks, whatever has become of those. `asked` are this call's."""
+    def settle(self, kept: Mapping[str, Coding]) -> None:
+        """Make all else agree with the masks, whatever has become of those. `kept` are this call's corrected cases."""
         with self._locked():
-            rows = volume_table.read(self.table) if os.path.lexists(self.table) else {} if start_table else None
             maps = [(case_id, kind) for kind in MAPS for case_id in self._cases(kind)]
-            cases = {case_id for case_id, _ in maps} if rows is None else self._cases()
-            masks = {case_id: found[0] for case_id in cases if (found := self.masks(case_id))}
             for case_id, kind in maps:
-                if not _belongs(self.path(case_id, kind), masks.get(case_id)):
+                if not _belongs(self.path(case_id, kind), next(iter(self.masks(case_id)), None)):
                     _discard(stamps.examine(self.path(case_id, kind), is_mask=False))
-            if rows is not None:
-                self._tabulate(masks, rows, asked)
+            cases = self._cases()
+            for path in self._hidden("").glob("[!.]*.json"):
+                if path.stem not in cases:
+                    path.unlink()
+            found = {case_id: one for case_id in sorted(cases) if (one := self._findings(case_id, kept.get(case_id)))}
+            if not found:
+                self._withdraw_summaries()
+            for path in self.summary_paths if found else ():
+                self._publish(path, found)
 
-    def _tabulate(self, masks: dict[str, File], before: dict[str, Volumes], asked: Mapping[str, Coding]) -> None:
-        in_use = {*asked.values(), *(mask.coding for mask in masks.values() if mask.coding)}
-        rows = {
-            case_id: mask.note["ml"] if mask.state == State.UNTOUCHED else _measure(mask, in_use)
-            for case_id, mask in masks.items()
-            if mask.state != State.UNMARKED or case_id in before or case_id in asked
-        }
-        if any(masks[case].state == State.UNTOUCHED and before[case] != rows[case] for case in before.keys() & rows):
-            _log.warning(
-                f"{self.table}: has figures that are not its masks', so it is kept as {_set_aside(self.table)}"
-            )
-        if rows != before or not self.table.exists():
-            volume_table.write(self.table, rows, dict(next(iter(asked.values())).regions) if asked else ())
+    def _findings(self, case_id: str, asked: Coding | None) -> Findings | None:
+        """None for a file that has nothing to do with us."""
+        record = self._recall(case_id)
+        with suppress(OSError):
+            only = not os.path.lexists(self.path(case_id).with_suffix(""))
+            if record and only and record["digest"] == stamps.digest(self.path(case_id)):
+                return record["findings"]
+        mask = next(iter(self.masks(case_id)), None)
+        if mask and record and mask.is_ours and mask.note.get("checksum") != record["checksum"]:
+            record = None  # Another prediction was put in its place, perhaps of another scan.
+        if not mask or not (coding := mask.coding or (record and findings.coding_of(record["findings"])) or asked):
+            return None
+        try:
+            digest = stamps.digest(mask.path)
+            if record and (record["digest"] == digest or (mask.is_ours and not record["findings"]["corrected"])):
+                return record["findings"]
+            views = record["findings"]["views"] if record else []
+            found = findings.of_mask(nifti.read_labels(mask.path), codings.as_written(coding), not mask.is_ours, views)
+        except (UserError, OSError):
+            _log.warning(f"{mask.path}: cannot be read as {codings.describe(coding)}, so its volumes are left empty")
+            return findings.of_unreadable()
+        checksum = record["checksum"] if record else mask.note.get("checksum")
+        self._remember(case_id, _Record(digest=digest, checksum=checksum, findings=found))
+        return found
+
+    def _publish(self, path: Path, cases: summaries.Cases) -> None:
+        with atomic(path) as partial:
+            summaries.WRITERS[path.name](partial, cases)
+            self._withdraw_summary(path)
+            with atomic(self._hidden(path.name + _DIGEST)) as stamp:
+                stamp.write_text(stamps.digest(partial))
+
+    def _withdraw_summaries(self) -> None:
+        for path in self.summary_paths:
+            self._withdraw_summary(path)
+
+    def _withdraw_summary(self, path: Path) -> None:
+        if self.is_theirs(path):
+            _log.warning(f"{path}: is not as jaxseg last wrote it, so it is kept as {_set_aside(path)}")
+        path.unlink(missing_ok=True)
 
     def _forget(self, case_id: str) -> None:
         """Remove what describes the case's present mask."""
         for path in (self.path(case_id, kind) for kind in MAPS):
             if path.exists():
                 _discard(stamps.examine(path, is_mask=False))
-        if (rows := volume_table.read(self.table)) and rows.pop(case_id, None) is not None:
-            volume_table.write(self.table, rows)
+        if self._record_path(case_id).exists() or self.path(case_id).exists():
+            self._withdraw_summaries()
+
+    def _hidden(self, name: str) -> Path:
+        return self.root / ".review" / name
+
+    def _record_path(self, case_id: str) -> Path:
+        return self._hidden(f"{case_id}.json")
+
+    def _recall(self, case_id: str) -> _Record | None:
+        with suppress(OSError, ValueError):
+            return json.loads(self._record_path(case_id).read_bytes())
+        return None
+
+    def _remember(self, case_id: str, record: _Record) -> None:
+        with atomic(self._record_path(case_id)) as partial:
+            partial.write_text(json.dumps(record))
 
     def _cases(self, kind: str = "") -> set[str]:
         return {stem for path in (self.root / kind).glob("*.nii*") if (stem := nifti_stem(path.name))}
@@ -154,21 +224,6 @@ def _same(mask: File, other: Path) -> bool:
         old, new = nifti.read_labels(mask.path), nifti.read_labels(other)
         return old.grid.matches(new.grid) and np.array_equal(old.values, new.values)
     return False
-
-
-def _measure(mask: File, in_use: set[Coding]) -> Volumes:
-    """A mask that has lost its coding is read in those of its neighbours, if all that fit it agree."""
-    answers = []
-    with suppress(UserError):
-        labels = nifti.read_labels(mask.path)
-        for coding in [mask.coding] if mask.coding else in_use:
-            with suppress(UserError):
-                classes = codings.decode(labels.values, coding, mask.path)
-                answers.append(volume_table.measure(classes, coding, labels.grid.voxel_ml))
-    if answers and all(answer == answers[0] for answer in answers):
-        return answers[0]
-    _log.warning(f"{mask.path}: cannot be read in one of the folder's label codings, so its volumes are left empty")
-    return {}
 
 
 def _discard(file: File) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine
@@ -12,22 +11,25 @@ from jaxseg.data import identity
 from jaxseg.data.prepare import Scan
 from jaxseg.data.traits import doubts_without_profile
 from jaxseg.errors import UserError
+from jaxseg.inference import lesions
+from jaxseg.inference.lesions import Lesion
 from jaxseg.inference.model import Model
-
-_MOST_LISTED = 500
 
 _log = logging.getLogger("jaxseg")
 
 
-def vet(scan: Scan, models: Sequence[Model], allow_unfamiliar: bool, option: str) -> None:
-    """Refuse a scan of another kind than any of the models was trained on. `option` is how the user overrules that."""
+def vet(scan: Scan, models: Sequence[Model], allow_unfamiliar: bool, option: str) -> list[str]:
+    """Reasons to doubt the scan's result. One of another kind than a model's is refused, unless `option` allows it."""
     profiles = [model.profile for model in models if model.profile]
     objection = next(filter(None, (profile.objection(scan.traits) for profile in profiles)), None)
     if objection and not allow_unfamiliar:
         raise UserError(f"case {scan.id} in {scan.frame.header.path.parent}: {objection} ({option} overrules this)")
     doubts = [doubt for model in models for doubt in _doubts(scan, model)]
-    for remark in dict.fromkeys([objection, *doubts] if objection else doubts):
-        _log.warning(f"case {scan.id}: {remark}")
+    notices = list(dict.fromkeys([objection, *doubts] if objection else doubts))
+    for notice in notices:
+        _log.warning(f"case {scan.id}: {notice}")
+    present = {channel.name for channel in scan.traits.channels}  # Loading has said which are not.
+    return [f"it has no {name} channel" for name in models[0].task.channels if name not in present] + notices
 
 
 def _doubts(scan: Scan, model: Model) -> list[str]:
@@ -47,21 +49,16 @@ def trained_on(scan: Scan, patient: str, models: Sequence[Model]) -> bool | None
     return any(answers) or (None if None in answers else False)
 
 
-def tell_removed(scan: Scan, removed: Sequence[Removed]) -> list[dict[str, Any]]:
+def tell_removed(scan: Scan, removed: Sequence[Removed]) -> list[Lesion]:
     """Log one line about what the clean-up took, and list the pieces on the input's grid, the largest first."""
-    grid, corner = scan.frame.grid, [side.start for side in scan.box]
-    to_world = grid.ras.affine @ scan.frame.matrix_to(grid)
-    to_voxel, pieces = np.linalg.inv(grid.affine), list[dict[str, Any]]()
-    for piece in sorted(removed, key=lambda piece: -piece.ml)[:_MOST_LISTED]:
-        mm = apply_affine(to_world, np.add(piece.centre, corner))
-        voxel = np.rint(apply_affine(to_voxel, mm)).astype(int)
-        sizes = {"ml": float(f"{piece.ml:.3g}"), "confidence": round(float(piece.confidence), 2)}
-        pieces.append({"region": piece.region, **sizes, "voxel": voxel.tolist(), "mm": mm.round(1).tolist()})
+    to_voxel = np.linalg.inv(scan.frame.grid.affine) @ scan.affine
+    placed = ((piece.region, piece.ml, piece.confidence, apply_affine(to_voxel, piece.centre)) for piece in removed)
+    pieces = lesions.listed(scan.frame.grid, placed)
     if pieces:
         regions = [piece.region for piece in removed]
         counts = ", ".join(f"{regions.count(region)} {region}" for region in dict.fromkeys(regions))
         _log.warning(
-            f"case {scan.id}: clean-up removed {counts}; the largest, {pieces[0]['ml']:g} ml of "
+            f"case {scan.id}: clean-up removed {counts}; the largest, {pieces[0]['ml']:.3g} ml of "
             f"{pieces[0]['region']}, at voxel {tuple(pieces[0]['voxel'])}"
         )
     return pieces

@@ -25,6 +25,7 @@ from jaxseg.errors import UserError, require
 from jaxseg.inference import volume, window
 from jaxseg.inference.answers import Answer
 from jaxseg.inference.cascade import lesion_box
+from jaxseg.inference.doubt import Beliefs
 from jaxseg.inference.model import Model, Stage
 from jaxseg.ops import choose_form
 
@@ -55,6 +56,7 @@ class Segmentation:
     probabilities: Float[np.ndarray, "x y z class"] | None
     removed: tuple[Removed, ...] = ()
     """What the clean-up took away."""
+    beliefs: Beliefs | None = None
 
 
 @dataclass
@@ -93,6 +95,7 @@ class Segmenter:
     form: str = "auto"
     raw: bool = False
     """Leave out the models' clean-up."""
+    keep_beliefs: bool = False
     _uploaded: dict[tuple[int, Team], tuple[Stage, Any]] = field(default_factory=dict, repr=False, compare=False)
     """Each stage's weights on the devices. A field, so that copies with other options share them."""
 
@@ -207,13 +210,17 @@ class Segmenter:
         with _dispatching:
             answers = (self._ask(model, inputs[id(seen[0])]) for model, seen in zip(self.models, views, strict=True))
             answer = Answer.mean(answers, len(self.models))
-            wanted = answer.labels(), answer.probabilities() if self.keep_probabilities else None
-        (labels, maps), rule = jax.device_get(wanted), self._rule()
+            maps = answer.probabilities() if self.keep_probabilities else None
+            wanted = answer.labels(), maps, answer.suspects() if self.keep_beliefs else None
+        (labels, maps, suspects), rule = jax.device_get(wanted), self._rule()
         results = []
         for index, scan in enumerate(scans):
             box = window.box(scan.brain.shape, shape)
-            found, removed = rule.apply(labels[index][box], partial(answer.at, index, box), self.models[0].task)
-            results.append(Segmentation(found, None if maps is None else np.moveaxis(maps[index], 0, -1)[box], removed))
+            at = partial(answer.at, index, box)
+            found, removed = rule.apply(labels[index][box], at, self.models[0].task)
+            probabilities = None if maps is None else np.moveaxis(maps[index], 0, -1)[box]
+            beliefs = None if suspects is None else Beliefs.where(suspects[index][box], at)
+            results.append(Segmentation(found, probabilities, removed, beliefs))
         return results
 
     def _rule(self) -> Rule:

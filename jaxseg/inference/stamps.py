@@ -62,6 +62,11 @@ def examine(path: Path, is_mask: bool = True) -> File:
         return File(path, State.UNMARKED)
 
 
+def digest(path: Path) -> str:
+    """Of a file's bytes: far quicker than `examine`, and the same for as long as nothing touches the file."""
+    return f"{isal_zlib.crc32(path.read_bytes()):08x}"
+
+
 def _checksum(stream: Any) -> str:
     """Of the header's fields and the voxels, but not of the extensions between them, where it is kept."""
     fields = bytearray(stream.read(_HEADER_BYTES))

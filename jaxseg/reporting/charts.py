@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
+from jaxseg.data.colours import class_colour
 from jaxseg.metrics.overlap import row_shares
 from jaxseg.reporting.comparison import Result, case_dice
-from jaxseg.reporting.style import INK, MOST_SHOWN, class_colour, colour, legend, panels
+from jaxseg.reporting.style import INK, MOST_SHOWN, colour, legend, panels
 from jaxseg.storage.run_folder import Record
 from jaxseg.storage.runs import Run
 

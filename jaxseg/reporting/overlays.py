@@ -10,9 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
 
+from jaxseg.data.colours import class_colour
 from jaxseg.data.task import IGNORED, Task
 from jaxseg.metrics.overlap import dice
-from jaxseg.reporting.style import class_colour, legend, panels
+from jaxseg.reporting.style import legend, panels
 from jaxseg.storage.run_folder import Slice
 from jaxseg.storage.runs import Run
 

@@ -37,15 +37,10 @@ RC_PARAMS: dict[Any, Any] = {
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9"] + [
     to_hex(colormaps["tab20b"](index)) for index in (0, 8, 16, 4, 12, 2, 10, 18, 6, 14)
 ]
-_CLASS_PALETTE = ["#d55e00", "#009e73", "#f0c800", "#56b4e9", "#cc79a7", "#0072b2", *_PALETTE[6:]]
 
 
 def colour(index: int) -> str:
     return _PALETTE[index % len(_PALETTE)]
-
-
-def class_colour(index: int) -> str:
-    return _CLASS_PALETTE[(index - 1) % len(_CLASS_PALETTE)] if index else "#8a929c"
 
 
 def panels(count: int, *, columns: int, height: float) -> tuple[Figure, np.ndarray]:

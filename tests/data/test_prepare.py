@@ -54,7 +54,7 @@ def test_all_48_axis_orders_give_one_array_and_one_answer(tmp_path, spacing):
         for form, code in (output.get_sform(coded=True), output.get_qform(coded=True)):
             assert code > 0
             np.testing.assert_allclose(form, source.affine, atol=1e-4)
-        assert scan.voxel_ml == pytest.approx(0.0045)
+        assert scan.frame.grid.voxel_ml == pytest.approx(0.0045)
         results.append((scan.image, subject.label, nib.as_closest_canonical(output).get_fdata()))
     for result in results:
         np.testing.assert_equal(result, results[0])
