@@ -151,3 +151,9 @@ def nifti_stem(name: str) -> str | None:
     """A file name without .nii or .nii.gz, or None if the file is hidden or of another kind."""
     match = re.fullmatch(r"([^.].*)\.nii(\.gz)?", name, re.IGNORECASE)
     return match[1] if match else None
+
+
+def scan_stem(name: str) -> str | None:
+    """The same, for NRRD and MHA files too."""
+    match = re.fullmatch(r"([^.].*?)(\.seg\.nrrd|\.nrrd|\.mha)", name, re.IGNORECASE)
+    return match[1] if match else nifti_stem(name)

@@ -1,6 +1,8 @@
 """Where a NIfTI header puts its voxels: the qform, the sform and their unit."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import nibabel
@@ -10,6 +12,8 @@ from jaxseg.data.grids import Grid
 
 EXTENT_MM = (1, 10_000)
 """The limits of a scan's longest side."""
+LPS = np.diag([-1.0, -1, 1, 1])
+"""Between the world of DICOM and ITK and that of NIfTI, either way."""
 
 _UNITS = {1: ("metres", 1e3), 2: ("millimetres", 1.0), 3: ("microns", 1e-3)}
 _METRES, _MILLIMETRES, _MICRONS = _UNITS
@@ -44,13 +48,26 @@ def copy(source: Any, target: Any) -> None:
     target["pixdim"][4 : target["dim"][0] + 1] = 1
 
 
-def image_at(voxels: np.ndarray, affine: np.ndarray) -> nibabel.Nifti1Image:
+def image_at(voxels: Any, affine: np.ndarray) -> nibabel.Nifti1Image:
     """With both forms set."""
     image = nibabel.Nifti1Image(voxels, affine)
     image.header.set_qform(affine, code="scanner")
     image.header.set_sform(affine, code="scanner")
     image.header.set_xyzt_units("mm")
     return image
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """The voxels of a file in another format, which are read only once their header has been checked."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    dtype = np.dtype(np.float32)
+
+
+def deferred_image(shape: tuple[int, ...], affine: np.ndarray, read: Callable[[], np.ndarray]) -> nibabel.Nifti1Image:
+    return image_at(Deferred(shape, read), affine)
 
 
 def _unset(fields: Any) -> bool:

@@ -1,4 +1,7 @@
-"""Reading and writing NIfTI files. nibabel handles the headers; voxels go through ISA-L, which is faster than zlib."""
+"""Reading and writing NIfTI files. nibabel handles the headers; voxels go through ISA-L, which is faster than zlib.
+
+Other formats are read as if they were NIfTI, so that the rest of jaxseg knows one kind of header.
+"""
 
 import itertools
 import json
@@ -19,7 +22,7 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 
-from jaxseg.data import forms, lattice, records
+from jaxseg.data import forms, itk, lattice, records
 from jaxseg.data.codings import CODINGS, as_written, whole_numbers
 from jaxseg.data.files import atomic
 from jaxseg.data.grids import Grid, check_size
@@ -88,7 +91,7 @@ class _HeaderStream(ImageOpener):
 def read_header(path: Path, volumes: int | None = 1) -> Header:
     """Check that `path` claims to hold that many 3D volumes, or any number, of a sane size and position."""
     image = _load(path)
-    return _checked(image, path, volumes or math.prod(image.shape[3:]))
+    return checked(image, path, volumes or math.prod(image.shape[3:]))
 
 
 def is_series(path: Path) -> bool:
@@ -100,6 +103,8 @@ def is_series(path: Path) -> bool:
 
 def _load(path: Path) -> Any:
     with _reading(path), np.errstate(all="ignore"):
+        if path.suffix.lower() in itk.ENDINGS:
+            return itk.load(path)
         sniff = None
         for kind in (nibabel.Nifti1Pair, nibabel.Nifti1Image, nibabel.Nifti2Pair, nibabel.Nifti2Image):
             fits, sniff = kind.path_maybe_image(path, sniff)
@@ -120,14 +125,14 @@ def header_in_memory(voxels: np.ndarray, affine: Any, name: str, fields: Any = N
             image = nibabel.Nifti1Image(voxels, np.asarray(affine), fields)
         else:
             image = forms.image_at(voxels, np.asarray(affine))
-    return _checked(image, Path(name), 1)
+    return checked(image, Path(name))
 
 
 def _working_type(stored: np.dtype) -> np.dtype:
     return stored.newbyteorder("=") if stored.kind in "iu" and stored.itemsize <= 2 else np.dtype(np.float32)
 
 
-def _checked(image: Any, path: Path, volumes: int) -> Header:
+def checked(image: Any, path: Path, volumes: int = 1) -> Header:
     shape = tuple(map(int, image.shape))
     if len(shape) < 3 or [length for length in shape[3:] if length != 1] != ([volumes] if volumes > 1 else []):
         expected = f"{volumes} channels along the fourth axis" if volumes > 1 else "one 3D volume"
@@ -168,6 +173,13 @@ def _volumes(header: Header) -> Iterator[np.ndarray]:
     stored = header.image.dataobj
     if isinstance(stored, np.ndarray):
         yield np.array(stored).reshape(header.grid.shape)  # A copy, since readers change what they are given.
+        return
+    if isinstance(stored, forms.Deferred):
+        voxels = stored.read()
+        if voxels.dtype.kind not in "iuf":
+            raise UserError(f"{header.path}: its voxels are {voxels.dtype}, not real numbers")
+        for volume in np.moveaxis(voxels.reshape(*header.grid.shape, -1), -1, 0):
+            yield volume.astype(_working_type(volume.dtype), order="F", copy=False)
         return
     scaled = (stored.slope, stored.inter) != (1, 0)
     dtype = np.float32 if scaled else _working_type(stored.dtype)

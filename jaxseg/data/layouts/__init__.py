@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxseg.data import codings
-from jaxseg.data.cases import Case, Dataset, nifti_stem, with_one_spelling
+from jaxseg.data.cases import Case, Dataset, scan_stem, with_one_spelling
 from jaxseg.data.layouts import folders, identify, loose, manifest, nnunet
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
@@ -27,10 +27,10 @@ def find_inputs(path: Path, task: Task, coding: str | None = None) -> Dataset:
     """The cases that a model of `task` is to segment, and their masks' coding. An incomplete one fails when loaded."""
     path = Path(os.path.abspath(path))
     described = path.exists() and nnunet.root_of(path)
-    if path.is_file() and not described and (nifti_stem(path.name) or path.suffix in (".hdr", ".img")):
+    if path.is_file() and not described and (scan_stem(path.name) or path.suffix in (".hdr", ".img")):
         dataset = Dataset("file", (loose.one_file(path, task),), task.channels)
     elif path.is_file() and not described and path.suffix.lower() not in _MANIFESTS:
-        raise loose.no_inputs(path, task, "this is no NIfTI file or manifest")
+        raise loose.no_inputs(path, task, "this is no NIfTI, NRRD, MHA or DICOM file, and no manifest")
     else:
         dataset = discover(path, labelled=False, wanted=task.channels)
         if path.is_dir() and not described:

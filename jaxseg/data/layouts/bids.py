@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxseg.data import codings, lattice, nifti
-from jaxseg.data.cases import Case, nifti_stem
+from jaxseg.data.cases import Case, scan_stem
 from jaxseg.data.layouts.listing import LABEL, Listing, channel_of, gather, walk
 from jaxseg.data.task import Coding
 from jaxseg.errors import UserError
@@ -46,7 +46,7 @@ class _File:
         return match[1] if (match := re.search(f"_{key}-([^_]+)", self.rest)) else None
 
     def beside(self, ending: str) -> Path:
-        return self.path.with_name(f"{nifti_stem(self.path.name)}{ending}")
+        return self.path.with_name(f"{scan_stem(self.path.name)}{ending}")
 
     def sidecar(self) -> str:
         with suppress(OSError):

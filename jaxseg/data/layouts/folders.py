@@ -17,7 +17,7 @@ from jaxseg.data.cases import (
 )
 from jaxseg.data.codings import CODINGS
 from jaxseg.data.layouts import bids
-from jaxseg.data.layouts.listing import LABEL, Listing, Roles, channel_of, gather, niftis_in, walk
+from jaxseg.data.layouts.listing import LABEL, Listing, Roles, channel_of, gather, is_segmentation, niftis_in, walk
 
 _SUFFIXED = re.compile(r"(?:(?P<id>.+)[_-])?(?P<suffix>[a-z0-9]+)", re.IGNORECASE)
 _BRATS_ID = re.compile(r"brats(\d+_.+_\d+|2021_\d+|-[a-z]+-\d+-\d+)", re.IGNORECASE)
@@ -64,10 +64,17 @@ def _brats(listing: Listing, wanted: Sequence[str]) -> Iterator[Case]:
     parents = {folder.parent for folder in listing}
     for folder, stems in listing.items():
         groups: dict[str, Roles] = defaultdict(list)
+        drawn = []
         for path, stem in stems.items():
             case_id, role = split_name(stem, wanted)
-            if role:
+            if is_segmentation(path) and role != LABEL:
+                drawn.append(path)
+            elif role:
                 groups[case_id or folder.name].append((role, path))
+        for case_id, roles in groups.items():
+            if all(role != LABEL for role, _ in roles):
+                own = [path for path in drawn if case_id in (stems[path], split_name(stems[path], wanted)[0])]
+                roles += [(LABEL, path) for path in own or (drawn if list(groups) == [folder.name] else ())]
         if folder.name in groups or (not groups and folder not in parents and _BRATS_ID.fullmatch(folder.name)):
             # A case's own folder: files under other ids are strays, bar one truth in Kaggle's copy of BraTS 2020.
             roles = groups[folder.name]

@@ -149,7 +149,7 @@ def _by_id(case: Case) -> str | None:
 
 def _by_suffix(case: Case) -> str | None:
     name = case.channels["t1ce"].name.lower() if "t1ce" in case.channels else ""
-    return "brats2017" if "_t1ce.nii" in name else "brats2023" if "-t1c.nii" in name else None
+    return "brats2017" if "_t1ce." in name else "brats2023" if "-t1c." in name else None
 
 
 def _headers(cases: Sequence[Case]) -> Iterator[nifti.Header]:

@@ -1,24 +1,33 @@
-"""The NIfTI files under a folder, and how some of them become a case."""
+"""The scans and labels under a folder, and how some of them become a case."""
 
 import os
 from collections import deque
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from jaxseg.data.cases import CHANNELS, CT_CHANNELS, Case, channel_name, nifti_stem, patient_of
+from jaxseg.data.cases import CHANNELS, CT_CHANNELS, Case, channel_name, nifti_stem, patient_of, scan_stem
 from jaxseg.errors import UserError
 
 LABEL = "label"
 
 Listing = dict[Path, dict[Path, str]]
-"""The NIfTI files in each folder, with their names less the ending."""
+"""The scans and labels in each folder, with their names less the ending."""
 Roles = list[tuple[str, Path]]
 """Files, each with a channel's name or LABEL."""
 
 
 def niftis_in(folder: Path) -> dict[Path, str]:
+    """With NRRD and MHA files, unless a NIfTI file has the same name: converters leave their sources behind."""
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {path: stem for path in paths if (stem := nifti_stem(path.name)) and not os.path.isdir(path)}
+    stems = {path: stem for path in paths if (stem := scan_stem(path.name)) and not os.path.isdir(path)}
+    converted = {nifti_stem(path.name) for path in stems}
+    copies = {path for path, stem in stems.items() if stem in converted and not nifti_stem(path.name)}
+    return {path: stem for path, stem in stems.items() if path not in copies or is_segmentation(path)}
+
+
+def is_segmentation(path: Path) -> bool:
+    """Whether 3D Slicer saved it as one, which makes it a label whatever the rest of its name."""
+    return path.name.lower().endswith(".seg.nrrd")
 
 
 def walk(root: Path) -> Listing:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxseg.data import nifti
-from jaxseg.data.cases import Case, Dataset, in_model_order, nifti_stem
+from jaxseg.data.cases import Case, Dataset, in_model_order, scan_stem
 from jaxseg.data.layouts import folders, nnunet
-from jaxseg.data.layouts.listing import LABEL, gather, niftis_in
+from jaxseg.data.layouts.listing import LABEL, gather, is_segmentation, niftis_in
 from jaxseg.data.task import Task
 from jaxseg.errors import UserError
 
@@ -35,11 +35,11 @@ def no_inputs(path: Path, task: Task, cause: str = "found no scans for it") -> U
 
 
 def one_file(path: Path, task: Task) -> Case:
-    stem = nifti_stem(path.name) or path.stem
+    stem = scan_stem(path.name) or path.stem
     if len(task.channels) > 1:
         raise no_inputs(path, task, "this is one file")
     (channel,) = task.channels
-    case_id, role = folders.split_name(stem, task.channels)
+    case_id, role = (None, LABEL) if is_segmentation(path) else folders.split_name(stem, task.channels)
     if role == channel:
         return gather(case_id or path.parent.name, [(channel, path)])
     if role and (role == LABEL or channel not in _UNSPECIFIC):
@@ -55,10 +55,11 @@ def extend(dataset: Dataset, folder: Path, task: Task) -> Dataset:
         named = [replace(case, channels=dict.fromkeys(task.channels, case.files[0])) for case in named]
     stems = niftis_in(folder) | {
         path: stem
-        for path in sorted(folder.glob("*/*_[0-9][0-9][0-9][0-9].nii*"))
-        if (stem := nifti_stem(path.name)) and stem[:-5] == path.parent.name
+        for path in sorted(folder.glob("*/*_[0-9][0-9][0-9][0-9].*"))
+        if (stem := scan_stem(path.name)) and stem[:-5] == path.parent.name
     }
     used = {path for case in dataset.cases for path in case.files}
+    used |= set(filter(is_segmentation, stems))
     stems = {path: stem for path, stem in stems.items() if path not in used and not _MASK.fullmatch(stem)}
     found = [] if any(set(task.channels) & set(case.channels) for case in named) else _numbered(folder, stems, task)
     used = {path for case in found for path in case.files}

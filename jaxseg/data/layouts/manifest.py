@@ -11,7 +11,7 @@ from jaxseg.data.cases import CHANNELS, Case, Dataset, channel_name, in_model_or
 from jaxseg.errors import UserError
 
 _RESERVED = ("case", "label", "patient")
-_SCAN = re.compile(r".+\.(nii|nii\.gz|hdr|img)", re.IGNORECASE)
+_SCAN = re.compile(r".+\.(nii|nii\.gz|hdr|img|nrrd|mha)", re.IGNORECASE)
 _FILE_NAME = re.compile(r'(?!\.)[^\x00-\x1f/\\:*?"<>|]+')
 
 
@@ -33,7 +33,7 @@ def read(path: Path) -> Dataset:
         if name in CHANNELS or any(_SCAN.fullmatch(record.get(name, "")) for record in records.values())
     )
     if unused := [name for name in others if name not in channels]:
-        logging.getLogger("jaxseg").warning(f"{path}: ignoring columns that name no NIfTI files: {', '.join(unused)}")
+        logging.getLogger("jaxseg").warning(f"{path}: ignoring columns that name no scans: {', '.join(unused)}")
     if not records:
         raise UserError(f"{path}: lists no cases")
     cases = tuple(_case(record, channels, path, line) for line, record in records.items())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxseg.data import codings
-from jaxseg.data.cases import Case, Dataset, channel_name, in_model_order, nifti_stem
+from jaxseg.data.cases import Case, Dataset, channel_name, in_model_order, scan_stem
 from jaxseg.data.layouts import manifest
 from jaxseg.data.layouts.listing import LABEL, Roles, gather, niftis_in
 from jaxseg.errors import UserError
@@ -20,10 +20,10 @@ _NORMALISATIONS = {"ct": "ct", "nonorm": "none"}
 
 def root_of(path: Path) -> Path | None:
     """The folder with the dataset.json, if `path` is that file or folder, one of its parts or one scan in a part."""
-    folder = path.parent if nifti_stem(path.name) or path.name == "dataset.json" else path
+    folder = path.parent if scan_stem(path.name) or path.name == "dataset.json" else path
     if folder.name.startswith(_PARTS) and (folder.parent / "dataset.json").is_file():
         return folder.parent
-    if nifti_stem(path.name) or not (folder / "dataset.json").is_file():
+    if scan_stem(path.name) or not (folder / "dataset.json").is_file():
         return None
     return folder if any(part.name.startswith(_PARTS) for part in folder.iterdir()) or _listed(folder) else None
 
@@ -56,8 +56,8 @@ def channels(description: Path) -> tuple[tuple[str, ...], dict[str, str]]:
         names = [channel_name(numbered[index]) for index in range(len(numbered))]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UserError(f'{description}: needs "channel_names", as in {{"0": "FLAIR", "1": "T1"}}') from error
-    if not nifti_stem(f"scan{content.get('file_ending', '.nii')}"):
-        raise UserError(f"{description}: its scans are {content['file_ending']} files, and only NIfTI is read")
+    if not scan_stem(f"scan{content.get('file_ending', '.nii')}"):
+        raise UserError(f"{description}: its scans are {content['file_ending']} files, not NIfTI, NRRD or MHA")
     # Since the names choose a normalisation, several channels may be called "zscore".
     unique = {f"{name}{i}" if names.count(name) > 1 or name == LABEL else name: name for i, name in enumerate(names)}
     return tuple(unique), {own: _NORMALISATIONS[name] for own, name in unique.items() if name in _NORMALISATIONS}
