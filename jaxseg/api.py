@@ -3,11 +3,12 @@
 Each call leaves the settings of its process as it found them.
 """
 
+import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nibabel
 import numpy as np
@@ -16,11 +17,11 @@ from jaxseg import config as configs
 from jaxseg.config import Config
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import channel_name
-from jaxseg.data.task import Coding
+from jaxseg.data.task import Coding, Task
 from jaxseg.devices import compile_cache, runtime, signals
 from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError, require
-from jaxseg.inference import remarks
+from jaxseg.inference import findings, pictures, remarks
 from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.metrics.cohorts import COHORTS
 from jaxseg.metrics.pairs import score_files
@@ -28,12 +29,45 @@ from jaxseg.planning.request import Request
 from jaxseg.storage import models
 from jaxseg.training import run
 
-__all__ = ["Predictor", "Run", "UserError", "load", "score", "train"]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["Prediction", "Predictor", "Run", "UserError", "load", "score", "train"]
 
 Location = str | Path
 Volume = Location | nibabel.Nifti1Pair | np.ndarray
-Channels = Mapping[str, Volume] | np.ndarray
-"""A volume for each channel's name, or one `[x, y, z, channel]` array in the order of `Predictor.channels`."""
+Channels = Mapping[str, Volume] | Volume
+"""A volume for each channel's name, a `[x, y, z, channel]` array in the model's order, or its one channel's volume."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What `jaxseg predict` writes about a case."""
+
+    labels: Any = field(repr=False)
+    """As `Predictor.segment` gives them."""
+    volumes: dict[str, float]
+    """Each region's, in ml."""
+    lesions: list[dict[str, Any]] = field(repr=False)
+    """Each one's `region`, `ml`, `confidence`, centre as `voxel` and `mm`, and whether the clean-up `dropped` it."""
+    doubt: float | None
+    notices: list[str]
+    _scan: prepare.Scan = field(repr=False)
+    _classes: np.ndarray = field(repr=False)
+    _task: Task = field(repr=False)
+    _middle: pictures.Cut = field(repr=False)
+
+    def overlay(self, channel: str | None = None, at: Sequence[float] | None = None) -> "Figure":
+        """The labels over a channel, in three planes through the largest lesion or through `at`, in mm."""
+        from jaxseg.reporting import planes
+
+        scan, names = self._scan, self._task.channels
+        name = channel_name(channel) if channel else scan.traits.channels[0].name
+        require(name in names, f"the model's channels are {', '.join(names)}, and not {channel}")
+        require(at is None or np.shape(at) == (3,), "`at` is a point in mm, such as a lesion's `mm`")
+        cut = self._middle if at is None else pictures.cut_through(scan, at)
+        classes = pictures.sample(self._classes, scan.frame.grid.affine, cut)
+        return planes.figure(pictures.greys(scan, cut)[names.index(name)], classes, self._task.coding, name)
 
 
 @dataclass(frozen=True)
@@ -65,10 +99,28 @@ class Predictor:
         allow_unfamiliar: bool = False,
     ) -> Any:
         """Labels in `coding`, from intensities as scanned. Arrays need the `affine` that places them."""
-        scan, found = self._find(channels, affine, allow_unfamiliar, mirror=mirror, raw=raw)
+        scan, found, _ = self._find(channels, affine, allow_unfamiliar, mirror=mirror, raw=raw)
         remarks.tell_removed(scan, found.removed)
-        values = codings.encode(restore.labels_on_grid(found.labels, scan), self.coding)
-        return values if affine is not None else nifti.image_of(values, scan.frame.header, self.coding)
+        return self._encoded(restore.labels_on_grid(found.labels, scan), scan, affine)
+
+    def predict(
+        self,
+        channels: Channels,
+        *,
+        affine: np.ndarray | None = None,
+        mirror: bool = False,
+        raw: bool = False,
+        allow_unfamiliar: bool = False,
+    ) -> Prediction:
+        """The labels of `segment`, with their volumes, lesions, doubt and overlay."""
+        scan, found, notices = self._find(channels, affine, allow_unfamiliar, mirror=mirror, raw=raw, keep_beliefs=True)
+        classes, task = restore.labels_on_grid(found.labels, scan), self._segmenter.models[0].task
+        told = findings.of_prediction(scan, found, classes, task.coding, notices)
+        lesions = [{**one, "dropped": False} for one in told["lesions"]]
+        lesions += [{**one, "dropped": True} for one in told["removed"]]
+        (_, cut), *_ = findings.places(scan, found, told, task.coding)
+        labels = self._encoded(classes, scan, affine)
+        return Prediction(labels, told["ml"], lesions, told["doubt"], told["notices"], scan, classes, task, cut)
 
     def probabilities(
         self,
@@ -79,23 +131,28 @@ class Predictor:
         allow_unfamiliar: bool = False,
     ) -> Any:
         """`[x, y, z, class]`, in the order of `coding.classes`."""
-        scan, found = self._find(channels, affine, allow_unfamiliar, mirror=mirror, raw=True, keep_probabilities=True)
+        options = {"mirror": mirror, "raw": True, "keep_probabilities": True}
+        scan, found, _ = self._find(channels, affine, allow_unfamiliar, **options)
         assert found.probabilities is not None
         values = restore.probabilities_on_grid(found.probabilities, scan)
         return values if affine is not None else nifti.image_of(values, scan.frame.header)
 
+    def _encoded(self, classes: np.ndarray, scan: prepare.Scan, affine: np.ndarray | None) -> Any:
+        values = codings.encode(classes, self.coding)
+        return values if affine is not None else nifti.image_of(values, scan.frame.header, self.coding)
+
     def _find(
         self, channels: Channels, affine: Any, allow_unfamiliar: bool, **options: Any
-    ) -> tuple[prepare.Scan, Segmentation]:
-        if isinstance(channels, np.ndarray):
+    ) -> tuple[prepare.Scan, Segmentation, list[str]]:
+        if isinstance(channels, np.ndarray) and channels.ndim > 3:
             require(
                 channels.shape[3:] == (len(self.channels),),
                 f"expected [x, y, z, channel] with {', '.join(self.channels)}, not the shape {channels.shape}",
             )
             channels = dict(zip(self.channels, np.moveaxis(channels, -1, 0), strict=True))
-        require(
-            isinstance(channels, Mapping), f"give a dictionary with a volume for each of {', '.join(self.channels)}"
-        )
+        if not isinstance(channels, Mapping):
+            require(len(self.channels) == 1, f"give a dictionary with a volume for each of {', '.join(self.channels)}")
+            channels = {self.channels[0]: channels}
         given = {channel_name(name): volume for name, volume in channels.items()}
         require(len(given) == len(channels), f"some of {', '.join(channels)} name the same channel")
         segmenter = replace(self._segmenter, team=Team(Team.on_this_host().devices[:1]), **options)
@@ -105,8 +162,8 @@ class Predictor:
         headers = {name: _header(given[name], name, affine) for name in wanted}
         with compile_cache.borrowed(), runtime.memory_advice("predict on a device with more memory"):
             scan = prepare.scan_of("given", prepare.Frame.of(headers, task), task, others=others)
-            remarks.vet(scan, segmenter.models, allow_unfamiliar, "allow_unfamiliar=True")
-            return next(segmenter.segment([scan]))
+            notices = remarks.vet(scan, segmenter.models, allow_unfamiliar, "allow_unfamiliar=True")
+            return *next(segmenter.segment([scan])), notices
 
 
 @dataclass(frozen=True)
@@ -146,8 +203,9 @@ def train(
     return Run(outcome.folder, outcome.dice, load(outcome.folder, config=request.loaded))
 
 
-def load(*runs: Location, config: Location | Config | None = None) -> Predictor:
-    """Open a run or its model folder; several make an ensemble. `config` defines a network of your own."""
+def load(*given: Location | Iterable[Location], config: Location | Config | None = None) -> Predictor:
+    """Open a run or a study; several, or a list of them, make an ensemble. `config` defines a network of your own."""
+    runs = [run for each in given for run in ([each] if isinstance(each, str | os.PathLike) else each)]
     require(runs, "name at least one run")
     own = () if config is None else (config if isinstance(config, Config) else configs.load(config),)
     return Predictor(Segmenter([models.load(Path(each), own) for each in runs], Team(())))

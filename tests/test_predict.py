@@ -114,10 +114,6 @@ def test_other_peoples_files_are_not_overwritten(tiny_run, phantom_folder, tmp_p
     before = truth.read_bytes()
     assert "another --out" in jaxseg("predict", phantom_folder, "--model", tiny_run, "--out", tmp_path, status=2)
     assert truth.read_bytes() == before
-    truth.rename(tmp_path / "volumes.csv")
-    assert "volumes.csv" in jaxseg(
-        "predict", phantom_folder, "--model", tiny_run, "--out", tmp_path, "--volumes", status=2
-    )
 
 
 def test_stroke_from_its_bids_folder(real_data, tmp_path):

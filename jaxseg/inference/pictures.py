@@ -23,6 +23,8 @@ PLANES = {"axial": "LRAP", "coronal": "LRSI", "sagittal": "PASI"}
 _AXES = (0, 1), (0, 2), (1, 2)
 """The axes that run to the right and upwards in them."""
 _MOST_PIXELS = 256
+_ROOM = 1.1
+"""Leaves a margin for the marks."""
 _WINDOW = 0.5, 99.8
 """The percentiles of the tissue that are black and white."""
 
@@ -41,7 +43,7 @@ def cut_through(scan: Scan, mm: Sequence[float]) -> Cut:
     affine, shape = scan.affine, np.array(scan.brain.shape)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)
     pixel = spacing.min() * math.ceil((spacing * shape).max() / spacing.min() / _MOST_PIXELS)
-    side = math.ceil((spacing * shape).max() / pixel) + 2
+    side = math.ceil(_ROOM * (spacing * shape).max() / pixel)
     voxel = np.rint(apply_affine(np.linalg.inv(affine), mm)).clip(0, shape - 1)
     point, middle = apply_affine(affine, [voxel, (shape - 1) / 2])
     planes, crossings = [], []

@@ -1,9 +1,8 @@
 """Scores by lesion, where a small lesion or a stray voxel weighs as much as a large tumour."""
 
 import numpy as np
+import scipy
 from jaxtyping import Int
-from scipy import ndimage
-from scipy.spatial import KDTree
 
 from jaxseg.data import boxes
 from jaxseg.data.task import Spacing
@@ -38,10 +37,10 @@ def _match(
     false = len(sizes) - 1 - len(np.unique(pieces[predicted & (zones > 0)]))
     if cohort == PLAIN:
         pieces = _shared_out(pieces, zones, spacing)
-    piece_boxes = ndimage.find_objects(pieces)
+    piece_boxes = scipy.ndimage.find_objects(pieces)
 
     found, missed = [], 0
-    for zone, zone_box in enumerate(ndimage.find_objects(zones), start=1):
+    for zone, zone_box in enumerate(scipy.ndimage.find_objects(zones), start=1):
         in_zone = zones[zone_box] == zone
         if np.count_nonzero(truth[zone_box] & in_zone) * np.prod(spacing) <= cohort.negligible_mm3:
             continue
@@ -61,7 +60,7 @@ def _dilated(mask: Mask, times: int) -> Mask:
     """By the 18-neighbour element."""
     result, box = mask.copy(), bounding_box(mask, margin=times)
     if times and mask.any():
-        result[box] = ndimage.binary_dilation(mask[box], ndimage.generate_binary_structure(3, 2), times)
+        result[box] = scipy.ndimage.binary_dilation(mask[box], scipy.ndimage.generate_binary_structure(3, 2), times)
     return result
 
 
@@ -74,5 +73,5 @@ def _shared_out(pieces: Numbers, lesions: Numbers, spacing: Spacing) -> Numbers:
         # A fourth coordinate sets the pieces further apart than any two voxels, so that one tree serves them all.
         apart = np.dot(pieces.shape, spacing)
         seeds, voxels = (np.column_stack([np.transpose(at) * spacing, pieces[at] * apart]) for at in (inside, beyond))
-        owners[beyond] = owners[inside][KDTree(seeds, compact_nodes=False).query(voxels)[1]]
+        owners[beyond] = owners[inside][scipy.spatial.KDTree(seeds, compact_nodes=False).query(voxels)[1]]
     return owners

@@ -6,10 +6,8 @@ Distances come from KD-trees of surface points, which cost far less than distanc
 import functools
 
 import numpy as np
+import scipy
 from jaxtyping import Float, UInt8
-from scipy import ndimage
-from scipy.spatial import KDTree
-from surface_distance import lookup_tables
 
 from jaxseg.data.task import Spacing
 from jaxseg.metrics.masks import Mask, bounding_box
@@ -17,7 +15,12 @@ from jaxseg.metrics.masks import Mask, bounding_box
 MISS_PENALTY = 374.0
 """BraTS 2023's HD95 when just one mask is empty: the diagonal of its grid, rounded up."""
 
-_area_table = functools.lru_cache(lookup_tables.create_table_neighbour_code_to_surface_area)
+
+@functools.lru_cache
+def _area_table(spacing: Spacing) -> np.ndarray:
+    from surface_distance import lookup_tables  # Late, since opening a model imports this module.
+
+    return lookup_tables.create_table_neighbour_code_to_surface_area(spacing)
 
 
 def hd95_pooled(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
@@ -25,7 +28,7 @@ def hd95_pooled(truth: Mask, predicted: Mask, spacing: Spacing) -> float:
     if not (truth.any() and predicted.any()):
         return _without_a_surface(truth, predicted)
     box = bounding_box(truth | predicted)
-    first, second = (mask[box] & ~ndimage.binary_erosion(mask[box]) for mask in (truth, predicted))
+    first, second = (mask[box] & ~scipy.ndimage.binary_erosion(mask[box]) for mask in (truth, predicted))
     return float(np.percentile(np.concatenate(_distances(first, second, spacing)), 95))
 
 
@@ -58,7 +61,9 @@ def _distances(first: Mask, second: Mask, spacing: Spacing) -> list[Float[np.nda
     distances = [np.zeros(len(own)) for own in points]
     # A point that lies on both needs no search.
     for own, apart in enumerate((~second[first], ~first[second])):
-        distances[own][apart] = KDTree(points[1 - own], leafsize=32, balanced_tree=False).query(points[own][apart])[0]
+        distances[own][apart] = scipy.spatial.KDTree(points[1 - own], leafsize=32, balanced_tree=False).query(
+            points[own][apart]
+        )[0]
     return distances
 
 
