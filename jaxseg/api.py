@@ -26,7 +26,7 @@ from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.metrics.cohorts import COHORTS
 from jaxseg.metrics.pairs import score_files
 from jaxseg.planning.request import Request
-from jaxseg.storage import models
+from jaxseg.storage import models, studies
 from jaxseg.training import run
 
 if TYPE_CHECKING:
@@ -189,6 +189,7 @@ def train(
     seed: int = 0,
     start_from: Location | None = None,
     settings: Sequence[str] = (),
+    longer: bool = False,
 ) -> Run:
     """As `jaxseg train`, whose `--from` is `start_from` and whose `--set` is `settings`. It resumes likewise."""
     started, held_out = time.monotonic(), None if fold is None else str(fold)
@@ -197,7 +198,7 @@ def train(
     request = Request(config, *sources, steps, minutes, seed, _path(start_from), tuple(settings))
     try:
         with compile_cache.borrowed():
-            outcome = run.train(request, _path(out), started)
+            outcome = run.train(request, _path(out), started, longer=longer)
     except signals.Stopped as stop:
         raise KeyboardInterrupt(f"{stop}; to resume, repeat the call with out={str(stop.folder)!r}") from None
     return Run(outcome.folder, outcome.dice, load(outcome.folder, config=request.loaded))
@@ -208,7 +209,7 @@ def load(*given: Location | Iterable[Location], config: Location | Config | None
     runs = [run for each in given for run in ([each] if isinstance(each, str | os.PathLike) else each)]
     require(runs, "name at least one run")
     own = () if config is None else (config if isinstance(config, Config) else configs.load(config),)
-    return Predictor(Segmenter([models.load(Path(each), own) for each in runs], Team(())))
+    return Predictor(Segmenter([models.load(each, own) for each in studies.members(map(Path, runs))], Team(())))
 
 
 def score(

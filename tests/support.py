@@ -41,10 +41,10 @@ def trainer(config, devices=1, slots=None, train=None):
     return trainer
 
 
-def train_here(data, out, name="basass", *assignments, started=None, **options):
+def train_here(data, out, name="basass", *assignments, started=None, longer=False, **options):
     """A run in this process."""
     request = Request(name, data, settings=(*TINY, *assignments), **options)
-    return run.train(request, out, time.monotonic() if started is None else started)
+    return run.train(request, out, time.monotonic() if started is None else started, longer=longer)
 
 
 def start(*arguments, cwd=None, env=None, file_limit=None):

@@ -79,8 +79,8 @@ def test_a_miss_counts_in_the_means_and_the_confusion_matrix(add, score, tmp_pat
     assert column(rows, "hd95_area") == [0, 0, 0, 374, 374, 374]
     assert "lesion_dice" not in rows[0]
     lines = printed(capsys)
-    assert "TC 0.5000 0.5000 1.0000 187.0000 187.0000" in lines
-    assert "overall 0.5000 0.5000 1.0000 187.0000 187.0000" in lines
+    means = "0.5000 ± 0.7071 0.5000 ± 0.7071 1.0000 ± 0.0000 187.0000 ± 264.4579 187.0000 ± 264.4579"
+    assert f"TC {means}" in lines and f"overall {means}" in lines
     assert "oedema 0.5000 0.0000 0.5000 0.0000" in lines
     assert "no_truth.nii.gz" in caplog.text
     assert column(read(tmp_path / "scores_confusion.csv"), "background") == [2 * (960 - 192), 32, 64, 96]
@@ -101,7 +101,7 @@ def test_a_region_that_no_truth_has_gets_no_score_and_shows_its_false_positives(
         assert np.isnan(column(rows, name)).all()
     assert column(rows, "lesion_fp") == [0, 1] and column(rows, "specificity") == [1, 0.9]
     lines = printed(capsys)
-    assert "ET - - 0.9500 - - - - 0.0000 0.5000 0.0000" in lines
+    assert "ET - - 0.9500 ± 0.0707 - -" in lines and "ET - - 0.0000 ± 0.0000 0.5000 ± 0.7071 0.0000 ± 0.0000" in lines
     assert any(line.startswith("ET is in none") and "96 false voxels in 1 of" in line for line in lines)
     whole, core = (2 * 32 / 128 + 2 * 96 / 288) / 2, (1 + 2 * 32 / 160) / 2
     assert any(line.startswith(f"overall {(whole + core) / 2:.4f}") for line in lines)
@@ -153,6 +153,15 @@ def test_a_missing_or_ambiguous_prediction_is_an_error(add, score, tmp_path):
     add("b", None, tumour())
     with pytest.raises(UserError, match="could be the prediction for b"):
         score()
+
+
+def test_a_subset_is_scored_only_when_asked_for(add, score, capsys):
+    add("done", tumour(), tumour())
+    add("undone", tumour(), None)
+    with pytest.raises(UserError, match="With --subset"):
+        score()
+    assert {row["case"] for row in score("--subset")} == {"done"}
+    assert printed(capsys)[0].startswith("Subset: 1 of the 2 cases")
 
 
 def test_the_flag_beats_the_recorded_coding_which_beats_the_truths(add, score, tmp_path):

@@ -49,6 +49,7 @@ def add_length(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--steps", type=positive(int), metavar="N", help="train N steps instead of the config's epochs")
     length.add_argument("--minutes", type=positive(float), metavar="M", help="fit the whole run into M minutes")
+    parser.add_argument("--longer", action="store_true", help="train what is in --out on, to these steps or minutes")
 
 
 def tune_for_scans() -> None:

@@ -8,6 +8,9 @@ from pathlib import Path
 from jaxseg.errors import UserError
 from jaxseg.metrics.cohorts import COHORTS, choose_cohorts
 
+_COLUMNS = 5
+"""Of means, side by side in a terminal."""
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg evaluate", description=__doc__)
@@ -75,7 +78,10 @@ def main(argv: list[str] | None = None) -> int:
         rules = "plain connected components" if cohort == "components" else f"BraTS 2023 {cohort}"
         print(f"Lesion-wise: {rules} in {count} of {len(scored)}")
     for group in groups:
-        print(f"\nMeans over {group.title}; distances in mm\n{tables.as_text(mean_table(group))}")
+        print(f"\nMeans over {group.title}; ± is the standard deviation, and distances are in mm")
+        means = mean_table(group)
+        for start in range(1, len(means[0]), _COLUMNS):
+            print(tables.as_text([[row[0], *row[start : start + _COLUMNS]] for row in means]))
         for region, voxels in group.absent.items():
             wrong = f"{sum(voxels)} false voxels in {sum(map(bool, voxels))} of the cases"
             print(f"{region} is in none of these truths, so it has no score and is not in the overall mean: {wrong}")

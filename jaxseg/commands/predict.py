@@ -46,12 +46,14 @@ def main(argv: list[str] | None = None) -> int:
     from jaxseg.inference.folder import MAPS, Folder
     from jaxseg.inference.segmenter import Segmenter
     from jaxseg.storage import models as stored
+    from jaxseg.storage import studies
 
     configs = []
     if args.config:
         from jaxseg import config  # Late: it brings the samplers and optimisers.
 
         configs = [config.load(name) for name in args.config]
+    args.model = studies.members(args.model)
     models = [stored.load(path, configs, verified=False) for path in args.model]
     jobs, maps = find_jobs(args.inputs, models[0].task, args.labels), [kind for kind in MAPS if getattr(args, kind)]
     for coding in dict.fromkeys(job.coding for job in jobs.values()):

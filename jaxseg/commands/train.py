@@ -68,7 +68,7 @@ def main(argv: list[str] | None = None) -> int:
             phantoms.write(args.data, _DEMO_CASES)
             (args.data / ".complete").touch()
     try:
-        run.train(request, args.out, started)
+        run.train(request, args.out, started, longer=args.longer)
     except signals.Stopped as stop:
         print(f"Stopped at step {stop.step}. To resume, run the same command with --out {stop.folder}", file=sys.stderr)
         return stop.status

@@ -60,10 +60,15 @@ def case_table(groups: list[Group]) -> Table:
 
 
 def mean_table(group: Group) -> Table:
-    """Each region's means over cases, then the means over the regions that are not absent."""
+    """Each region's mean ± standard deviation over cases, then those of the cases' means over the present regions."""
     first, *_ = cases = list(group.scores.values())
-    means = np.mean([[list(values.values()) for values in case.values()] for case in cases], axis=0)
-    present = means[[region not in group.absent for region in first]]
-    overall = present.mean(axis=0) if len(present) else np.full_like(means[0], np.nan)
-    rows = zip([*first, "overall"], [*means, overall], strict=True)
-    return [["region", *next(iter(first.values()))], *([name, *values.tolist()] for name, values in rows)]
+    scores = np.array([[list(values.values()) for values in case.values()] for case in cases], float)
+    present = scores[:, [region not in group.absent for region in first]]
+    overall = present.mean(axis=1) if present.size else np.full_like(scores[:, 0], np.nan)
+    rows = zip([*first, "overall"], [*scores.swapaxes(0, 1), overall], strict=True)
+    return [["region", *next(iter(first.values()))], *([name, *map(_spread, values.T)] for name, values in rows)]
+
+
+def _spread(values: np.ndarray) -> str | float:
+    mean = float(values.mean())
+    return f"{mean:.4f} ± {values.std(ddof=1):.4f}" if len(values) > 1 and not math.isnan(mean) else mean

@@ -1,7 +1,7 @@
 """Figures of a run's numbers: learning curves, Dice by case, what was sampled, confusion and throughput."""
 
 import textwrap
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -12,50 +12,62 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from jaxseg.data.colours import class_colour
 from jaxseg.metrics.overlap import row_shares
-from jaxseg.reporting.comparison import Result, case_dice
+from jaxseg.reporting.comparison import Result, scores_of
 from jaxseg.reporting.style import INK, MOST_SHOWN, colour, legend, panels
 from jaxseg.storage.run_folder import Record
 from jaxseg.storage.runs import Run
 
-_LINE_STYLES: dict[str, Literal["-", "--"]] = {"train": "-", "validation": "--"}
+_CURVES: dict[str, tuple[str, Literal["-", "--"]]] = {
+    "train": ("training patches", "-"),
+    "validation": ("held-out patches", "--"),
+    "held_out": ("whole held-out scans", "--"),
+}
 
 
 def learning_curves(results: list[Result]) -> Figure:
     regions = [name for name, _ in results[0].runs[0].task.coding.regions[:MOST_SHOWN]]
     figure, axes = panels(1 + len(regions), columns=2, height=2.5)
-    drawn = set()
+    kinds: dict[str, Artist] = {}
     for index, result in enumerate(results):
         for run in result.runs:
-            for position, (kind, style) in enumerate(_LINE_STYLES.items()):
-                records = run.records(kind)
-                drawn |= {kind} if records else set()
-                line = colour(index if len(results) > 1 else position)
-                _plot(axes[0], records, [record["loss"] for record in records], line, style)
+            for position, (kind, (label, style)) in enumerate(_CURVES.items()):
+                if not (records := _whole_scans(run) if kind == "held_out" else run.records(kind)):
+                    continue
+                line = colour(index if len(results) > 1 else min(position, 1))
+                _plot(axes[0], records, [record.get("loss", np.nan) for record in records], line, style)
+                marks: dict[str, Any] = {"marker": "s", "markersize": 4} if kind == "held_out" else {}
                 for ax, region in zip(axes[1:], regions, strict=True):
-                    _plot(ax, records, [record["dice"].get(region, np.nan) for record in records], line, style)
+                    drawn = _plot(ax, records, [record["dice"].get(region, np.nan) for record in records], line, style)
+                    drawn.set(**marks)
+                kinds[label] = Line2D([], [], color=INK if len(results) > 1 else line, linestyle=style, **marks)
     _by_epoch(axes[0], "Loss")
     for ax, region in zip(axes[1:], regions, strict=True):
         _by_epoch(ax, f"{region} Dice")
         ax.set_ylim(0, 1)
-    kinds: dict[str, Artist] = {
-        f"{kind} patches": Line2D([], [], color=INK if len(results) > 1 else colour(position), linestyle=style)
-        for position, (kind, style) in enumerate(_LINE_STYLES.items())
-        if kind in drawn
-    }
     legend(figure, (_config_lines(results) if len(results) > 1 else {}) | kinds)
     return figure
 
 
+def _whole_scans(run: Run) -> list[Record]:
+    """Ending with the delivered model's Dice on the same cases, which is all that a very short run has."""
+    records = run.records("held_out")
+    if run.records("validation") or not run.cases:
+        return records
+    cases = {case: run.held_out.scores[case] for case in (records[-1]["cases"] if records else run.cases)}
+    final = scores_of([cases], run.task.coding).get("dice", {})
+    return [*records, run.last | {"dice": {region: np.mean([*own.values()]) for region, own in final.items()}}]
+
+
 def dice_boxes(results: list[Result]) -> Figure:
-    scores = [case_dice(result.runs) for result in results]
-    regions = [region for region in scores[0] if any(own[region] for own in scores)][:MOST_SHOWN]
+    scores = [result.scores.get("dice", {}) for result in results]
+    regions = list(dict.fromkeys(region for result in results for region in result.dice))[:MOST_SHOWN]
     columns = min(len(regions), 3)
     names = [textwrap.fill(result.name, 30) for result in results]
     row = 0.4 + 0.15 * max(name.count("\n") for name in names)
     figure, axes = panels(len(regions), columns=columns, height=0.7 + row * len(results))
     for panel, (ax, region) in enumerate(zip(axes, regions, strict=True)):
         for index, by_region in enumerate(scores):
-            values = list(by_region[region].values())
+            values = list(by_region.get(region, {}).values())
             ax.boxplot(
                 [values],
                 positions=[index],

@@ -9,6 +9,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
+from scipy import ndimage
 
 from jaxseg.data.colours import class_colour
 from jaxseg.data.task import IGNORED, Task
@@ -19,6 +20,9 @@ from jaxseg.storage.runs import Run
 
 _OPACITY = 0.65
 _IGNORED_COLOUR = "#9467bd"
+_ERROR_COLOURS = {"missed": "#29b6f6", "false": "#ff4081"}
+_SURROUNDINGS = 5
+"""Pixels."""
 
 
 def error_maps(task: Task, maps: dict[int, Slice]) -> Figure:
@@ -50,6 +54,43 @@ def examples(run: Run, slices: dict[str, Slice]) -> Figure:
         prediction.set_title(f"Prediction\n{textwrap.fill('  '.join(scores), 36, break_on_hyphens=False)}")
     _class_legend(figure, task, list(slices.values()))
     return figure
+
+
+def worst(cases: list[tuple[Run, Slice]]) -> Figure:
+    """Each case's worst region, on the channel that shows its error best."""
+    figure, axes = panels(4 * len(cases), columns=4, height=2.9)
+    for (scan, truth, prediction, errors), (run, arrays) in zip(axes.reshape(-1, 4), cases, strict=True):
+        task, case, label = run.task, str(arrays["case"]), arrays["label"]
+        score, region, classes = min(
+            ((dice(run.cases[case], classes), region, classes) for region, classes in task.coding.regions),
+            key=lambda each: each[0],
+        )
+        true, found = (np.isin(each, classes) & (label != IGNORED) for each in (label, arrays["prediction"]))
+        image = arrays["image"][..., channel := telling_channel(arrays["image"], true, found)]
+        _show_scan(scan, task, image)
+        _show_labels(truth, task, image, label)
+        _show_labels(prediction, task, image, arrays["prediction"])
+        _show_scan(errors, task, image)
+        colours = np.array([(0, 0, 0, 0), *(to_rgba(each, 0.85) for each in _ERROR_COLOURS.values())])
+        _show(errors, task, colours[(true & ~found) + 2 * (found & ~true)], cmap="gray", limits=(0, 1))
+        scan.set_title(f"{textwrap.fill(case, 28)}\n{task.channels[channel]}")
+        truth.set_title("Truth")
+        prediction.set_title("Prediction")
+        errors.set_title(f"Errors in {textwrap.fill(region, 18)}\nDice {score:.2f}")
+    _class_legend(figure, task, [arrays for _, arrays in cases], _ERROR_COLOURS)
+    return figure
+
+
+def telling_channel(image: np.ndarray, true: np.ndarray, found: np.ndarray) -> int:
+    """In which the missed pixels, or the false ones if they are more, differ most from what is around them."""
+    wrong = max(true & ~found, found & ~true, key=np.sum)
+    wrong, brain = wrong if wrong.any() else true, image.any(-1)
+    around = ndimage.binary_dilation(wrong, iterations=_SURROUNDINGS) & brain & ~true & ~found
+    if not around.any():
+        return 0
+    inside, outside, whole = (image[mask].astype(np.float32) for mask in (wrong, around, brain))
+    # Over the spread of the whole slice, since that sets the grey scale.
+    return int(np.argmax(abs(inside.mean(0) - outside.mean(0)) / (whole.std(0) + 1e-6)))
 
 
 def _channel(task: Task, *, preferred: str) -> int:
@@ -84,10 +125,10 @@ def _show_labels(ax: Axes, task: Task, image: np.ndarray, labels: np.ndarray) ->
     _show(ax, task, colours[labels], cmap="gray", limits=(0, 1))
 
 
-def _class_legend(figure: Figure, task: Task, slices: list[Slice]) -> None:
+def _class_legend(figure: Figure, task: Task, slices: list[Slice], others: dict[str, str] | None = None) -> None:
     entries: dict[str, Artist] = {
         name: Patch(color=class_colour(index)) for index, name in enumerate(task.coding.classes) if index
     }
     if any((arrays["label"] == IGNORED).any() for arrays in slices):
         entries["ignored"] = Patch(color=_IGNORED_COLOUR)
-    legend(figure, entries)
+    legend(figure, entries | {name: Patch(color=each) for name, each in (others or {}).items()})

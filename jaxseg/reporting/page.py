@@ -4,6 +4,7 @@ import base64
 import io
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,27 +13,45 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from jaxseg.data.files import atomic
-from jaxseg.errors import UserError
-from jaxseg.reporting import charts, overlays
-from jaxseg.reporting.comparison import Result, case_dice, compare
-from jaxseg.reporting.runs import load_run
+from jaxseg.errors import require
+from jaxseg.reporting import charts, overlays, rivals, table
+from jaxseg.reporting.comparison import METRICS, OVERALL, Result, compare
 from jaxseg.reporting.style import RC_PARAMS
+from jaxseg.storage import studies
+from jaxseg.storage.runs import WORST, Run
 
 _PAGE_DPI = 140
 _PRINT_DPI = 300
 
 
-def write_report(runs: list[Path], out: Path, figures: Path | None = None) -> None:
-    """Write the page for finished runs to `out`, and each figure as PNG and PDF into the folder `figures`."""
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{out}: the report's name must end in .html")
-    distinct = {folder.resolve(): folder for folder in runs}.values()
-    results = compare([load_run(folder) for folder in distinct])
+def write_report(
+    entries: list[Path], out: Path, figures: Path | None = None, options: rivals.Options | None = None
+) -> list[Result]:
+    """The page for some runs, studies and other systems. Returns what it compares."""
+    require(out.suffix.lower() in (".html", ".htm"), f"{out}: the report's name must end in .html")
+    paths = {path.resolve(): path for entry in entries for path in studies.runs_in(entry)}.values()
+    runs = {path: Run.load(path) for path in paths if not rivals.is_rival(path)}
+    require(runs, f"{entries[0]} is no run or study, and a report needs at least one")
+    own, options = list(runs.values()), options or rivals.Options()
+    loaded = [runs.get(path) or rivals.load(path, own, options) for path in paths]
+    # Other systems' folders are often called alike.
+    names = [entry.name for entry in loaded]
+    loaded = [
+        entry if path in runs or names.count(entry.name) == 1 else replace(entry, name=str(path))
+        for path, entry in zip(paths, loaded, strict=True)
+    ]
+    write_page(results := compare(loaded), out, figures)
+    return results
+
+
+def write_page(results: list[Result], out: Path, figures: Path | None = None) -> None:
+    """Each figure also goes into the folder `figures`, as PNG and PDF."""
+    trained = [result for result in results if result.runs]
     with matplotlib.rc_context(RC_PARAMS):
-        overview = _render(_overview_figures(results), figures, prefix="")
+        overview = _render(_overview_figures(results, trained), figures, prefix="")
         details = [
-            _render(_config_figures(result), figures, prefix=_prefix(number, result) if len(results) > 1 else "")
-            for number, result in enumerate(results, start=1)
+            _render(_config_figures(result), figures, prefix=_prefix(number, result) if len(trained) > 1 else "")
+            for number, result in enumerate(trained, start=1)
         ]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("jaxseg.reporting", "."),
@@ -42,23 +61,28 @@ def write_report(runs: list[Path], out: Path, figures: Path | None = None) -> No
         lstrip_blocks=True,
     )
     environment.filters["duration"] = lambda seconds: str(timedelta(seconds=round(seconds)))
+    environment.globals |= {"METRICS": METRICS, "OVERALL": OVERALL, "number": table.number, "interval": table.interval}
+    environment.globals["alone"] = lambda run: compare([run])[0]
     page = environment.get_template("page.html.jinja").render(
-        results=results, overview=overview, details=details, case_dice=case_dice
+        results=results, trained=trained, overview=overview, details=details
     )
     with atomic(out) as partial:
         partial.write_text(page, encoding="utf-8")
 
 
-def _overview_figures(results: list[Result]) -> Iterator[tuple[str, Figure]]:
+def _overview_figures(results: list[Result], trained: list[Result]) -> Iterator[tuple[str, Figure]]:
     if any(result.dice for result in results):
         yield "dice", charts.dice_boxes(results)
-    if any(run.records("train") for result in results for run in result.runs):
-        yield "curves", charts.learning_curves(results)
-        yield "throughput", charts.throughput(results)
+    if any(run.records("train") for result in trained for run in result.runs):
+        yield "curves", charts.learning_curves(trained)
+        yield "throughput", charts.throughput(trained)
 
 
 def _config_figures(result: Result) -> Iterator[tuple[str, Figure]]:
-    run = result.runs[0]
+    run = next((run for run in result.runs if run.finished), result.runs[0])
+    kept = {str(arrays["case"]): (each, arrays) for each in reversed(result.runs) for arrays in each.worst()}
+    if worst := [kept[case] for case in result.ranked()[: len(WORST)] if case in kept]:
+        yield "worst", overlays.worst(worst)
     if slices := run.examples():
         yield "examples", overlays.examples(run, slices)
     if result.dice:

@@ -1,6 +1,7 @@
 """The folder that stores a model: `model.json` and `weights.npz`, with no pickle and no code."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,23 +24,22 @@ from jaxseg.storage import migrations
 from jaxseg.storage.run_folder import RunFolder
 
 
-def save(model: Model, folder: Path) -> None:
+def save(model: Model, folder: Path, *, probed: bool = True) -> None:
+    """Probing a user's own network compiles it, which a model that is soon replaced does not repay."""
     weights: dict[str, Any] = {}
     for stage in model.stages:
         weights = dict(stage.variables) | ({"locator": weights} if weights else {})
     with atomic(folder / "weights.npz") as path:
         np.savez(path, **flatten_dict(jax.device_get(weights), sep="/"))
-    bare = replace(
-        model, stages=tuple(replace(stage, variables=None, probe=_probe(stage, model)) for stage in model.stages)
-    )
+    stages = (replace(stage, variables=None, probe=_probe(stage, model) if probed else ()) for stage in model.stages)
+    bare = replace(model, stages=tuple(stages))
     with atomic(folder / "model.json") as path:
         path.write_text(json.dumps({"format": migrations.FORMAT} | records.describe(bare), indent=1), encoding="utf-8")
 
 
 def load(path: Path, configs: Sequence[Any] = (), *, verified: bool = True) -> Model:
     """Open a run folder or its `model` folder. A user's own network is looked for in `configs`."""
-    folder = path / "model" if (path / "model").is_dir() else path
-    require((folder / "model.json").is_file(), f"{path}: no model.json here; is it the folder of a finished run?")
+    folder = _find(path)
     known = list(records.parts(list(configs)))
     with migrations.reading(folder / "model.json") as file:
         model = records.restore(Model, migrations.model(json.loads(file.read_bytes())), known)
@@ -56,6 +56,18 @@ def load(path: Path, configs: Sequence[Any] = (), *, verified: bool = True) -> M
             model = replace(model, roster=migrations.roster(run.plan() or {}))
     model = replace(model, stages=tuple(reversed(stages)))
     return verify(model, path) if verified else model
+
+
+def _find(path: Path) -> Path:
+    run = RunFolder(path)
+    folder = next((each for each in (run.model, path, run.interim) if (each / "model.json").is_file()), None)
+    if not folder:
+        begun = "its run has stored none yet, but does at each checkpoint (checkpoint_seconds)"
+        why = begun if (path / "config.json").is_file() else "is it the folder of a run, or of a study?"
+        raise UserError(f"{path}: no model.json here; {why}")
+    if folder == run.interim:
+        logging.getLogger("jaxseg").warning(f"{path} has not finished training, so this is its last checkpoint's model")
+    return folder
 
 
 def verify(model: Model, path: Path) -> Model:

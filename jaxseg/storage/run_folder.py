@@ -27,7 +27,7 @@ class RunFolder:
         self.checkpoints, self.model, self.report = path / "checkpoints", path / "model", path / "report.html"
         self._plan, self._log, self._scores = path / "config.json", path / "metrics.jsonl", path / "validation.json"
         self._spare_plan, self._forms = path / ".config.json", path / "forms.json"
-        self.held_out = path / "held_out"
+        self.held_out, self.interim = path / "held_out", path / "interim"
         self._board: Any = None
 
     @classmethod
@@ -67,6 +67,33 @@ class RunFolder:
             _write_json(self._spare_plan, plan)
             _write_json(self._plan, plan)
 
+    def has_model(self) -> bool:
+        return (self.model / "model.json").is_file()
+
+    def lengthen(self, plan: Record, step: int) -> None:
+        """Go on from the checkpoint at `step` under a longer plan. It may be interrupted anywhere, and repeated."""
+        stored = self.plan() or {}
+        if any(record["kind"] == "final" for record in self.records()):
+            self._keep_results(self.path / f"finished_at_{step}")
+        self.rewind(step)
+        earlier = {"step": step} | {key: stored["asked"][key] for key in ("steps", "minutes")}
+        for path in (self._spare_plan, self._plan):
+            _write_json(path, plan | {"lengthened": [*stored.get("lengthened", []), earlier]})
+
+    def lengthened_at(self) -> int | None:
+        """The step at which the run was last made longer."""
+        return [{"step": None}, *(self.plan() or {}).get("lengthened", [])][-1]["step"]
+
+    def _keep_results(self, copy: Path) -> None:
+        """As a finished run without checkpoints."""
+        files = self._plan, self._log, self._scores, self.report
+        for path in filter(Path.exists, (*files, self.model, self.held_out, self.path / "slices")):
+            if path in files:
+                with atomic(copy / path.name) as partial:
+                    shutil.copyfile(path, partial)
+            else:
+                shutil.copytree(path, copy / path.name, dirs_exist_ok=True)
+
     def forms(self) -> dict[str, str]:
         """The form that the run has been trained in, by kind of card."""
         with suppress(OSError, ValueError, TypeError):
@@ -98,7 +125,7 @@ class RunFolder:
 
     def discard(self) -> None:
         """Leave the folder free for another run."""
-        for folder in (self.checkpoints, self.path / "tensorboard", self.path / "slices", self.path / _EARLIER):
+        for folder in (self.checkpoints, self.interim, *map(self.path.joinpath, ("tensorboard", "slices", _EARLIER))):
             shutil.rmtree(folder, ignore_errors=True)
         for file in (self._log, self._plan, self._spare_plan, self._forms):
             file.unlink(missing_ok=True)
@@ -117,6 +144,11 @@ class RunFolder:
         kept = [record for record in self.records() if record["step"] <= step and record["kind"] != "final"]
         with atomic(self._log) as path:
             path.write_text("".join(json.dumps(record) + "\n" for record in kept), encoding="utf-8")
+        self.report.unlink(missing_ok=True)
+
+    def drop_interim(self) -> None:
+        """What was made of the run while it was in progress."""
+        shutil.rmtree(self.interim, ignore_errors=True)
         self.report.unlink(missing_ok=True)
 
     def finish_again(self, dice: dict[str, float]) -> None:

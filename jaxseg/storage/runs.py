@@ -1,4 +1,4 @@
-"""A finished run, as a report needs it."""
+"""A run, finished or in progress, as a report needs it. Reading it changes nothing."""
 
 from collections import Counter
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxseg.data import records
 from jaxseg.data.task import Task
-from jaxseg.errors import UserError, require
+from jaxseg.errors import UserError
 from jaxseg.metrics.overlap import Confusion
 from jaxseg.storage.held_out import HeldOut
 from jaxseg.storage.run_folder import Record, RunFolder, Slice
@@ -37,7 +37,9 @@ class Run:
     settings: dict[str, Any]
     """The values in force, by dotted key."""
     log: list[Record]
+    finished: bool
     held_out: HeldOut
+    """Empty until it has finished."""
 
     @classmethod
     def load(cls, path: Path) -> "Run":
@@ -45,11 +47,8 @@ class Run:
         if not (plan := folder.plan()):
             raise UserError(f"{path} is not a run folder: it has no config.json")
         log = folder.records()
-        require(
-            log and log[-1]["kind"] == "final",
-            f"{path} has not finished training; repeat its train command to resume it",
-        )
-        held_out = folder.scores()
+        finished = bool(log) and log[-1]["kind"] == "final"
+        held_out = folder.scores() if finished else HeldOut()
         with folder.reading_plan():
             return cls(
                 path,
@@ -64,6 +63,7 @@ class Run:
                 recipe=_recipe(plan),
                 settings=_settings(folder, plan),
                 log=log,
+                finished=finished,
                 held_out=held_out,
             )
 
@@ -74,11 +74,16 @@ class Run:
 
     @property
     def dice(self) -> dict[str, float]:
-        return self.log[-1]["dice"]
+        return self.last["dice"] if self.finished else {}
+
+    @property
+    def last(self) -> Record:
+        """Where the log has got to."""
+        return self.log[-1] if self.log else {"step": 0, "epoch": 0, "seconds": 0.0}
 
     @property
     def seconds(self) -> float:
-        return self.log[-1]["seconds"]
+        return self.last["seconds"]
 
     def records(self, kind: str) -> list[Record]:
         return [record for record in self.log if record["kind"] == kind]
@@ -94,7 +99,21 @@ class Run:
 
     def examples(self) -> dict[str, Slice]:
         """A slice of the best, the median and the worst held-out case."""
-        return RunFolder(self.folder).slices(["best", "median", "worst"])
+        return RunFolder(self.folder).slices(["best", "median", "worst"] if self.finished else [])
+
+    def worst(self) -> list[Slice]:
+        """A slice of each of the worst held-out cases. Runs before format 3 kept one."""
+        slices = RunFolder(self.folder).slices
+        return list((slices(WORST) or slices(["worst"])).values()) if self.finished else []
+
+
+def _lengthened(plan: Record) -> str | None:
+    """The lengths that it was asked for before."""
+    lengths = (
+        next((f"{each[unit]:g} {unit}" for unit in ("steps", "minutes") if each[unit]), "its epochs")
+        for each in plan.get("lengthened", [])
+    )
+    return " and ".join(f"after {length}" for length in lengths) or None
 
 
 def _recipe(plan: Record) -> dict[str, Any]:
@@ -102,6 +121,7 @@ def _recipe(plan: Record) -> dict[str, Any]:
     besides = {
         "steps": asked["steps"],
         "minutes": asked["minutes"],
+        "lengthened": _lengthened(plan),
         "from": asked["origin"] and asked["origin"][:8],
         "code": (asked["config_file"] or {}) if asked["config_code"] is None else asked["config_code"],
         "data": plan["dataset"][:8],
@@ -122,4 +142,5 @@ def _settings(folder: RunFolder, plan: Record) -> dict[str, Any]:
         if config.get("locator") and (first := earlier.plan()):
             config["locator"] = config["locator"] | {"config": _settings(earlier, first)}
     cleanup = folder.cleanup(default=(plan["fitted"] or {}).get("cleanup"))
+    length |= {"lengthened": _lengthened(plan)} if _lengthened(plan) else {}
     return records.flatten(length | config | plan["machine"] | {"cleanup": cleanup})

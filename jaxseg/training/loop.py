@@ -14,13 +14,13 @@ from jaxseg.errors import UserError, require
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
-from jaxseg.training import held_out
+from jaxseg.training import curve, held_out
 from jaxseg.training.pace import Pace
 from jaxseg.training.step import Tally
 from jaxseg.training.trainer import Trainer
 from jaxseg.training.validation import present_dice
 
-_CLOSING_SECONDS = 4.0
+_CLOSING_SECONDS = 5.0
 """Roughly what the last checkpoint, the model and the report take."""
 _FULL_VALIDATION_STEPS = 4500
 """A run this long may validate on as many batches as it trains on; a shorter one on proportionally fewer."""
@@ -49,10 +49,11 @@ class Loop:
     def seconds(self) -> float:
         return time.monotonic() - self._zero
 
-    def run(self, stages: int, cohorts: dict[str, str]) -> None:
+    def run(self, stages: int, cohorts: dict[str, str], keep: Callable[[], object]) -> None:
         """Train to the end, or raise `Stopped`.
 
         Each held-out case will be passed through `stages` networks, and scored by its rules in `cohorts`.
+        `keep` stores the model so far.
         """
         resumed_at = self._resume()
         with progress.bar("training") as show, closing(self._checkpoints):
@@ -65,7 +66,7 @@ class Loop:
             self._saved = self.seconds()
             with signals.deferred() as received:
                 if self._trainer.step != self._total:
-                    self._train(show, received)
+                    self._train(show, received, keep)
 
     def _snapshot(self) -> dict[str, Any]:
         counts = np.array([self._total, self._validation_batches])
@@ -77,6 +78,10 @@ class Loop:
         if snapshot := parallel.on_leader(lambda: checkpoints.steps() and checkpoints.restore(self._snapshot())):
             self._trainer.restore(snapshot)
             self._total, self._validation_batches = snapshot["plan"].tolist()
+            if self._trainer.step == parallel.on_leader(self._folder.lengthened_at):
+                stretch = (self._pace.seconds or 0) / float(snapshot["seconds"])
+                self._total = self._pace.steps or int(self._trainer.step * max(stretch, 1)) + 1
+                self._validation_batches = self._validation_batches or -1
             self._pace.guess = self._total
         parallel.on_leader(lambda: self._folder.rewind(self._trainer.step))
         return float(snapshot["seconds"]) if snapshot else None
@@ -104,7 +109,7 @@ class Loop:
         if self._sampler.adaptive:
             self._pace.turn_seconds = trainer.rehearse_error_maps() * _seconds(trainer.rehearse_error_maps)
 
-    def _train(self, show: progress.Show, received: Callable[[], int]) -> None:
+    def _train(self, show: progress.Show, received: Callable[[], int], keep: Callable[[], object]) -> None:
         trainer, pace, budget = self._trainer, self._pace, self._pace.seconds
         first, owed = trainer.step, _LEAST_TRAINING * (budget or 0) * (1 - trainer.step / self._total)
         self._begin_epoch(received)
@@ -122,6 +127,7 @@ class Loop:
                 break
             if (overdue or signal) and trainer.step:
                 self._save()
+                parallel.on_leader(keep)
             if signal:
                 raise signals.Stopped(signal, trainer.step, self._folder.path)
             start = time.monotonic()
@@ -184,6 +190,14 @@ class Loop:
             # The first turn compiles, so it says little about the later ones.
             if trainer.step > trainer.epoch_steps or self._pace.seconds is None:
                 self._pace.turn_seconds = time.monotonic() - start
+        if self._validation_batches and not trainer.config.validation_patches:
+            self._extend_curve()
+
+    def _extend_curve(self) -> None:
+        trainer, count, start = self._trainer, self._validation_batches, time.monotonic()
+        if curve.is_due(trainer, count, self._total):
+            self.log("held_out", **parallel.on_leader(lambda: curve.point(trainer, count)))
+            self._busy_seconds += time.monotonic() - start
 
     def _end_epoch(self) -> None:
         trainer = self._trainer
@@ -203,7 +217,7 @@ class Loop:
         )
         if self._validation_batches < 0:
             self._validation_batches = self._plan_validation()
-        if self._validation_batches:
+        if self._validation_batches and trainer.config.validation_patches:
             start = time.monotonic()
             tally = trainer.validate(self._validation_batches)
             self._busy_seconds += time.monotonic() - start
@@ -217,10 +231,12 @@ class Loop:
         return 1 - busy / passed if passed > busy else 0.0
 
     def _plan_validation(self) -> int:
-        """Batches to validate on after each epoch. A run of one epoch has its final validation and needs no other."""
+        """Batches of patches to validate on, or else whole cases. A run of one epoch has its final scores alone."""
         trainer, config = self._trainer, self._trainer.config
         if not trainer.val or self._total < max(_LEAST_VALIDATED_STEPS, 2 * trainer.epoch_steps):
             return 0
+        if not config.validation_patches:
+            return 0 if config.locator else curve.case_count(trainer, self._total)  # It answers only within a box.
         return min(
             -(-config.validation_patches // self._sampler.batch),
             self._sampler.epoch_steps(trainer.slots[1]),

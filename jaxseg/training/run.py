@@ -39,10 +39,16 @@ class Outcome:
     seconds: float
 
 
-def train(request: Request, out: Path | None, started: float) -> Outcome:
-    """Train into `out`, or resume there. `started` is the `time.monotonic()` from which minutes count."""
+def train(request: Request, out: Path | None, started: float, *, longer: bool = False) -> Outcome:
+    """Train into `out`, or resume there, with `longer` to a greater length than it had.
+
+    `started` is the `time.monotonic()` from which minutes count.
+    """
+    require(
+        not longer or (out and (request.steps or request.minutes)), "--longer needs --out, and --steps or --minutes"
+    )
     origin = models.load(request.start_from, [request.loaded]) if request.start_from else None
-    resumed = _stored_plan(request, origin, RunFolder(out)) if out else None
+    resumed = _stored_plan(request, origin, RunFolder(out), longer) if out else None
     plan, subjects = resumed or _new_plan(request, origin, started)
     folder = RunFolder(out) if out else on_leader(lambda: RunFolder.new(plan.asked.name))
     devices = Team.for_batch(plan.config.sampler.batch).devices
@@ -50,12 +56,15 @@ def train(request: Request, out: Path | None, started: float) -> Outcome:
 
     with ExitStack() as claim, runtime.memory_advice(_ADVICE):
         on_leader(lambda: claim.enter_context(folder.claimed(plans.describe(plan))))
+        if (plan.asked.steps, plan.asked.minutes) != (request.steps, request.minutes):
+            plan = replace(plan, asked=replace(plan.asked, steps=request.steps, minutes=request.minutes))
+            on_leader(lambda: _lengthen(plan, folder))
         already = on_leader(lambda: _is_finished(plan, folder))
         try:
             if not already:
                 _train_stages(plan, subjects, folder, origin, started)
         except TooShort:
-            on_leader(folder.discard)
+            on_leader(lambda: None if folder.has_model() else folder.discard())
             raise
         outcome = on_leader(lambda: _report(folder))
 
@@ -76,16 +85,32 @@ def _new_plan(request: Request, origin: Model | None, started: float) -> tuple[P
     return plan, subjects
 
 
-def _stored_plan(request: Request, origin: Model | None, folder: RunFolder) -> tuple[Plan, Subjects] | None:
+def _stored_plan(
+    request: Request, origin: Model | None, folder: RunFolder, longer: bool
+) -> tuple[Plan, Subjects] | None:
     """The plan that the folder's run began with, if it has a run. The request must be for the same one."""
     if not (asked := plans.asked(folder)):
         return None
-    if not (changes := request.changes(asked, origin)):
+    lengths = [change for change in request.changes(asked, origin) if change in ("steps", "minutes")]
+    if not (changes := [change for change in request.changes(asked, origin) if change not in lengths]):
         plan, subjects, changes = planner.resume(request, plans.load(folder, request.configured(origin)), origin)
-    require(not changes, f"{folder.path} holds another run, differing in {', '.join(changes)}; choose another --out")
+    refusal = f"{folder.path} holds another run, differing in {', '.join(changes + lengths)}; choose another --out"
+    require(not changes, refusal)
+    require(longer or not lengths, f"{refusal}, or add --longer to train this one on to a greater length")
     if kept := records.differences(asked.config, request.asked(origin).config):
         say(f"This run keeps the settings that it began with, which differ from today's in {', '.join(kept)}")
     return plan, subjects
+
+
+def _lengthen(plan: Plan, folder: RunFolder) -> None:
+    steps, last = Checkpoints(folder.checkpoints).steps(), Run.load(folder.path).last
+    require(steps, f"{folder.path} has no checkpoint to go on from; start a new run from its model, with --from")
+    require(
+        (plan.asked.steps or 0) > max(steps[-1], last["step"]) or 60 * (plan.asked.minutes or 0) > last["seconds"],
+        f"{folder.path} has had {max(steps[-1], last['step'])} steps and {last['seconds'] / 60:.1f} minutes; "
+        "--longer needs a greater length, which is that of the whole run",
+    )
+    folder.lengthen(plans.describe(plan), steps[-1])
 
 
 def _stages(plan: Plan, folder: RunFolder) -> list[tuple[Plan, RunFolder]]:
@@ -114,7 +139,7 @@ def _train(
     train, val = list(filter(config.sampler.usable, plan.cases("train", subjects))), plan.cases("val", subjects)
     if on_leader(lambda: not Checkpoints(folder.checkpoints).steps() and bool(_stored_model(plan, folder))):
         # Training anew would overwrite the model, which is all that is left.
-        on_leader(lambda: folder.finish_again(_score(models.load(folder.path, [config]), plan, val, folder)))
+        on_leader(lambda: folder.finish_again(_score(models.load(folder.model, [config]), plan, val, folder)))
         return
     steps = None if asked.minutes else asked.steps or config.epochs * config.sampler.epoch_steps(len(train))
     budget = asked.minutes and 60 * asked.minutes
@@ -124,24 +149,33 @@ def _train(
         if trainer.slots[0] < len(train):
             say(f"{trainer.slots[0]} of {len(train)} cases are held at a time (pool_gb); they take turns by epoch")
         loop = Loop(trainer, folder, Pace(trainer.epoch_steps, steps, budget), started, seconds)
-        loop.run(len(plan.stages), _cohorts(plan))
+
+        def keep() -> None:
+            models.save(_whole(trainer.model(), plan, folder), folder.interim, probed=False)
+
+        loop.run(len(plan.stages), _cohorts(plan), keep)
         model = trainer.model()
-    loop.log("final", dice=on_leader(lambda: _score(_deliver(model, plan, folder), plan, val, folder)))
+    loop.log("final", dice=on_leader(lambda: _deliver(_whole(model, plan, folder), plan, val, folder)))
 
 
-def _deliver(model: Model, plan: Plan, folder: RunFolder) -> Model:
-    """Store the trained network behind those of any earlier stages, with what was fitted to the training cases."""
+def _whole(model: Model, plan: Plan, folder: RunFolder) -> Model:
+    """The trained network behind those of any earlier stages, with what was fitted to the training cases."""
     for stage, own in reversed(_stages(plan, folder)[:-1]):
-        earlier = models.load(own.path, [plan.config])
+        earlier = models.load(own.model, [plan.config])
         stages = replace(earlier.stages[-1], crop=stage.crop), *model.stages
         model = replace(model, stages=stages, spare_channels=min(model.spare_channels, earlier.spare_channels))
     fitted = plan.fitted
     assert fitted
-    model = replace(
+    return replace(
         model, cleanup=fitted.cleanup, sided=0 in fitted.sided_axes, profile=fitted.profile, roster=fitted.roster
     )
+
+
+def _deliver(model: Model, plan: Plan, val: list[Subject], folder: RunFolder) -> dict[str, float]:
     models.save(model, folder.model)
-    return model
+    dice = _score(model, plan, val, folder)
+    folder.drop_interim()
+    return dice
 
 
 def _score(model: Model, plan: Plan, val: list[Subject], folder: RunFolder) -> dict[str, float]:
@@ -157,14 +191,14 @@ def _cohorts(plan: Plan) -> dict[str, str]:
 
 def _stored_model(plan: Plan, folder: RunFolder) -> Model | None:
     with suppress(UserError):
-        return models.load(folder.path, [plan.config])
+        return models.load(folder.model, [plan.config])
     return None
 
 
 def _is_finished(plan: Plan, folder: RunFolder) -> bool:
     """Whether the run ended and left its results whole. If not, they are made again from what is left."""
     with suppress(UserError):
-        return bool(Run.load(folder.path) and _stored_model(plan, folder))
+        return bool(Run.load(folder.path).finished and _stored_model(plan, folder))
     return False
 
 

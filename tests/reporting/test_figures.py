@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -27,6 +29,23 @@ def test_confusion_is_pooled_over_cases_with_true_classes_in_rows(make_run, stro
     run = load_run(make_run(task=stroke, dice={"a": 0.9, "b": 0.5}))
     shares = charts.confusion_matrix([run]).axes[0].images[0].get_array()
     assert shares[1].tolist() == pytest.approx([0.3, 0.7])
+
+
+@pytest.mark.parametrize("missed", [True, False])
+def test_the_channel_shown_is_that_of_the_error_and_not_of_the_lesion(missed):
+    image, whole, part = np.random.default_rng(0).normal(size=(40, 40, 3)), *np.zeros((2, 40, 40), bool)
+    whole[10:30, 10:30] = part[10:22, 10:30] = True
+    image[part, 0] += 6
+    image[whole & ~part, 2] -= 2
+    assert overlays.telling_channel(image, *((whole, part) if missed else (part, whole))) == 2
+
+
+def test_a_curve_of_whole_scans_ends_with_the_final_dice_of_its_own_cases(make_run):
+    run = load_run(make_run())
+    point = {"kind": "held_out", "epoch": 1, "dice": {"WT": 0.3}, "cases": ["a", "c"]}
+    run = replace(run, log=[point, *run.records("train"), run.last])
+    curve = charts.learning_curves(compare([run])).axes[1].lines[1]
+    assert curve.get_xydata().ravel() == pytest.approx([1, 0.3, 3, (0.9 + 0.4) / 2])
 
 
 def test_a_right_frontal_lesion_is_drawn_top_right_at_true_proportions(make_run, stroke):

@@ -35,7 +35,7 @@ def test_one_run_gives_a_self_contained_page_and_figure_files(make_run, tmp_path
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert "WT 3 0.700 0.400 to 0.900 0.800 0.863" in page.text
     assert "on other data" in page.text
-    names = "dice", "curves", "throughput", "examples", "confusion", "centres", "voxels", "errors"
+    names = "dice", "curves", "throughput", "worst", "examples", "confusion", "centres", "voxels", "errors"
     assert page.tags.count("img") == len(names)
     for name in names:
         assert (tmp_path / "figures" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -51,7 +51,8 @@ def test_a_comparison_shows_differences_and_names_other_settings(make_run, strok
     ]
     write_report([*runs, runs[0]], tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
-    assert "second (sampler.patch=32) infarct 2 0.700 0.600 to 0.800 0.700 +0.100 +0.100 to +0.100 2" in text
+    assert "second (sampler.patch=32) infarct 2 0.700 0.600 to 0.800 0.700" in text
+    assert "second (sampler.patch=32) infarct 2 +0.100 +0.100 to +0.100" in text
     assert "first 1 0:01:30 4.00 2 × cpu" in text
     assert "second (sampler.patch=48) infarct 0" in text
 
@@ -75,18 +76,29 @@ def test_names_stay_text(make_run, stroke, tmp_path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("metrics.jsonl", lambda content: content[:-20], "has not finished"),
         ("config.json", lambda content: b"[]", "config.json is damaged"),
         ("config.json", lambda content: content.replace(b'"format": 1', b'"format": 9'), "has format 9"),
         ("validation.json", lambda content: b"", "validation.json is damaged"),
     ],
 )
-def test_unfinished_and_damaged_runs_are_refused(make_run, stroke, tmp_path, file, damage, message):
+def test_damaged_runs_are_refused(make_run, stroke, tmp_path, file, damage, message):
     run = make_run(task=stroke)
     (run / file).write_bytes(damage((run / file).read_bytes()))
     with pytest.raises(UserError, match=message):
         write_report([run], tmp_path / "report.html")
     assert not (tmp_path / "report.html").exists()
+
+
+def test_a_run_in_progress_is_reported_without_scores_and_left_as_it_is(make_run, stroke, tmp_path, capsys):
+    running, waiting = (make_run(name, task=stroke) for name in ("running", "waiting"))
+    (running / "metrics.jsonl").write_bytes((running / "metrics.jsonl").read_bytes()[:-20])
+    (waiting / "metrics.jsonl").unlink()
+    before = {path: path.stat().st_mtime_ns for path in running.rglob("*")}
+    report.main([str(running), str(waiting), "--out", str(tmp_path / "report.html")])
+    text = Page(tmp_path / "report.html").text
+    assert "has logged 180 steps" in text and "has logged 0 steps" in text and "Scores on held-out" not in text
+    assert "has not finished" in capsys.readouterr().out
+    assert {path: path.stat().st_mtime_ns for path in running.rglob("*")} == before
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):

@@ -19,13 +19,21 @@ import pytest
 
 from jaxseg.devices import runtime, signals
 from jaxseg.errors import UserError
+from jaxseg.storage import models
 from jaxseg.storage.checkpoints import Checkpoints
 from jaxseg.storage.run_folder import RunFolder
-from jaxseg.training import loop, pool
+from jaxseg.storage.runs import Run
+from jaxseg.training import curve, loop, pool
 from jaxseg.training import run as running
 from jaxseg.training.trainer import Trainer
 from tests import support
 from tests.support import LIGHT, assert_same, jaxseg, train_here, weights
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    """Drawing them takes longer than these runs train."""
+    monkeypatch.setattr("jaxseg.reporting.page._render", lambda *_, **__: {})
 
 
 def records(run):
@@ -67,6 +75,55 @@ def test_stopping_and_resuming_is_exact(phantom_folder, tmp_path, monkeypatch, c
     assert "cases are held at a time" in capsys.readouterr().out
     assert_same(weights(tmp_path / "halves"), weights(tmp_path / "whole"))
     assert records(tmp_path / "halves") == records(tmp_path / "whole")
+
+
+def test_whole_scans_give_a_curve_that_a_resume_repeats(phantom_folder, tmp_path, monkeypatch):
+    def train(out):
+        train_here(phantom_folder, tmp_path / out, *LIGHT, "validation_patches=0", steps=12)
+
+    monkeypatch.setattr(loop, "_LEAST_VALIDATED_STEPS", 0)
+    monkeypatch.setattr(curve, "_steps_for", lambda trainer, cases: 2.5 * len(cases))
+    train("whole")
+    stopped(monkeypatch, 4, lambda: train("halves"))
+    train("halves")
+    points = [line for line in records(tmp_path / "whole") if line["kind"] == "held_out"]
+    assert [(point["step"], len(point["cases"]), len(point["dice"])) for point in points] == [(3, 2, 3), (9, 2, 3)]
+    assert records(tmp_path / "halves") == records(tmp_path / "whole")
+
+
+def test_a_run_in_progress_lends_its_last_checkpoints_model(phantom_folder, tmp_path, monkeypatch, caplog):
+    stopped(monkeypatch, 2, lambda: train_here(phantom_folder, tmp_path, *LIGHT, steps=4))
+    early = models.load(tmp_path)
+    assert "has not finished" in caplog.text and early.roster and not (tmp_path / "model").exists()
+    (tmp_path / "report.html").write_text("in progress")
+    train_here(phantom_folder, tmp_path, *LIGHT, steps=4)
+    assert models.load(tmp_path).digest != early.digest and not (tmp_path / "interim").exists()
+    assert "Scores on held-out" in (tmp_path / "report.html").read_text()
+
+
+def test_a_finished_run_is_trained_longer_and_keeps_what_it_had(phantom_folder, light_run, tmp_path, monkeypatch):
+    def train(steps, longer=True):
+        return train_here(phantom_folder, run, *LIGHT, steps=steps, longer=longer)
+
+    run = shutil.copytree(light_run, tmp_path / "run")
+    with pytest.raises(UserError, match=r"differing in steps; .* add --longer"):
+        train(15, longer=False)
+    with pytest.raises(UserError, match="has had 9 steps"):
+        train(6)
+    stopped(monkeypatch, 11, lambda: train(15))
+    assert_same(weights(run), weights(light_run))
+    train(15, longer=False)
+    assert records(run)[:3] == records(light_run)[:3] and [line["step"] for line in records(run)[3:]] == [12, 15, 15]
+    assert models.load(run).digest != models.load(run / "finished_at_9").digest == models.load(light_run).digest
+    assert Run.load(run / "finished_at_9").dice == Run.load(light_run).dice
+    assert Run.load(run).recipe["lengthened"] == "after 9 steps"
+
+
+def test_minutes_that_make_a_run_longer_are_those_of_the_whole_run(phantom_folder, light_run, tmp_path, monkeypatch):
+    run = shutil.copytree(light_run, tmp_path / "run")
+    slow_steps(monkeypatch, 10)
+    train_here(phantom_folder, run, *LIGHT, minutes=10, longer=True, started=0.0)
+    assert 580 < Run.load(run).seconds <= 600
 
 
 def test_the_use_of_the_machine_may_change_on_resume(phantom_folder, tmp_path, monkeypatch, capsys):

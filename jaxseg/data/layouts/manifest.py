@@ -16,7 +16,7 @@ _FILE_NAME = re.compile(r'(?!\.)[^\x00-\x1f/\\:*?"<>|]+')
 
 
 def read(path: Path) -> Dataset:
-    header, rows = _table(path)
+    header, rows = table(path, "channel")
     names = [channel_name(name) for name in header]
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise UserError(f"{path}: more than one column is called {' or '.join(repeated)}")
@@ -50,7 +50,7 @@ def id_faults(case_id: str, path: Path) -> tuple[str, ...]:
     )
 
 
-def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+def table(path: Path, column: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The header, which is the first row with a `case` cell, and the rows of data below it with their line numbers."""
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -62,7 +62,7 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
                 return header, [(reader.line_num, row) for row in rows if any(row) and row != header]
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f'{path}: cannot be read ({error}); save it as "CSV UTF-8"') from error
-    raise UserError(f"{path}: needs a header row with a column called case and one for each channel")
+    raise UserError(f"{path}: needs a header row with a column called case and one for each {column}")
 
 
 def _case(record: dict[str, str], channels: tuple[str, ...], path: Path, line: int) -> Case:
