@@ -16,10 +16,12 @@ from jaxseg import api
 from jaxseg.data import phantoms
 from jaxseg.data.traits import Profile
 from jaxseg.errors import UserError
+from jaxseg.inference.segmenter import Segmentation, Segmenter
 from jaxseg.storage import models
 from tests.support import ROOT, SHAPE, jaxseg
 
 CASE, CHANNELS = "phantom_000", ("flair", "t1", "t1ce", "t2")
+TABLES = "volumes.csv", "lesions.csv"
 SMALL = ["network.widths=8,8", "sampler.patch=16", "sampler.batch=2", "sampler.steps_per_epoch=50"]
 SMALL += ["optimizer.rate=0.02", "sampler=BaseASS", "validation_patches=2"]
 
@@ -42,6 +44,15 @@ def test_it_segments_and_scores_as_the_commands_do(run, scan, phantom_folder, tm
     np.testing.assert_array_equal(found.affine, written.affine)
     probabilities = nib.load(tmp_path / "probabilities" / f"{CASE}.nii.gz")
     np.testing.assert_allclose(run.model.probabilities(scan).dataobj, probabilities.dataobj, atol=1e-5)
+
+    told = run.model.predict(scan)
+    (volumes,), lesions = (list(csv.DictReader((tmp_path / name).read_text().splitlines())) for name in TABLES)
+    np.testing.assert_array_equal(told.labels.dataobj, written.dataobj)
+    assert told.volumes == {region: float(volumes[f"{region}_ml"]) for region in ("WT", "TC", "ET")}
+    assert told.doubt == pytest.approx(float(volumes["doubt"]), abs=1e-3)
+    assert [(one["ml"], one["dropped"]) for one in told.lesions] == [
+        (float(r["ml"]), int(r["dropped"])) for r in lesions
+    ]
 
     jaxseg("evaluate", tmp_path, phantom_folder / CASE, "--out", tmp_path / "scores.csv", "--lesionwise")
     scores = api.score(found, phantom_folder / CASE / f"{CASE}_seg.nii.gz", labels="brats2017", lesionwise="GLI")
@@ -67,6 +78,34 @@ def test_images_paths_and_arrays_agree_and_are_left_alone(run, scan):
     np.testing.assert_array_equal(model.segment(turned).dataobj, expected[::-1, ::-1])
     scores = api.score(expected > 0, expected > 0, labels="binary", affine=affine, lesionwise="components")["lesion"]
     assert scores["dice"] == scores["lesion_f1"] == 1
+
+
+def test_the_overlay_shows_the_labels_of_the_slice_that_is_asked_for(run, scan):
+    told = run.model.predict(scan)
+    labels = nib.as_closest_canonical(told.labels)
+    for voxel in ((14, 15, 10), (14, 15, 14)):
+        axial = told.overlay("T1c", at=nib.affines.apply_affine(labels.affine, voxel)).axes[0]
+        shown, wanted = axial.images[1].get_array()[..., 3] > 0, np.rot90(labels.dataobj[..., voxel[2]]) > 0
+        np.testing.assert_array_equal(*(np.argwhere(each) - np.argwhere(each)[:1] for each in (shown, wanted)))
+    assert told.overlay().axes[0].images[1].get_array()[..., 3].any() and told.overlay()._repr_png_()[1:4] == b"PNG"
+    with pytest.raises(UserError, match="and not dwi"):
+        told.overlay("dwi")
+
+
+def test_a_model_of_one_channel_takes_a_bare_scan(tiny_run, scan, monkeypatch):
+    def threshold(_, scans):
+        yield from ((one, Segmentation(np.uint8(one.image[..., 0] > 1), None)) for one in scans)
+
+    stored = models.load(tiny_run)
+    task = replace(stored.task, channels=("flair",), grid_channel="flair")
+    monkeypatch.setattr(models, "load", lambda *_: replace(stored, task=task, profile=None))
+    monkeypatch.setattr(Segmenter, "segment", threshold)
+    model, flair = api.load(tiny_run), scan["flair"]
+    expected = np.asarray(model.segment({"flair": flair}).dataobj)
+    assert expected.any()
+    for bare in (flair, flair.get_filename()):
+        np.testing.assert_array_equal(model.segment(bare).dataobj, expected)
+    np.testing.assert_array_equal(model.segment(flair.get_fdata(), affine=flair.affine), expected)
 
 
 HOST = """
@@ -142,7 +181,7 @@ def test_only_a_model_trained_for_it_does_without_a_channel(run, tiny_run, scan,
 
 def test_regions_and_classes_make_an_ensemble(run, tiny_run, scan):
     alone = [np.asarray(api.load(folder).probabilities(scan).dataobj) for folder in (run.folder, tiny_run)]
-    both = api.load(run.folder, tiny_run)
+    both = api.load([run.folder, tiny_run])
     mean = np.asarray(both.probabilities(scan).dataobj)
     np.testing.assert_allclose(mean, np.mean(alone, 0), atol=1e-5)
     np.testing.assert_array_equal(both.segment(scan, raw=True).dataobj, np.array([0, 1, 2, 4])[mean.argmax(-1)])

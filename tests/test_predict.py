@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 
+from jaxseg.commands import predict
 from tests.support import ROOT, TINY, jaxseg
 
 CASE, CHANNELS = "phantom_000", ("flair", "t1", "t1ce", "t2")
@@ -44,6 +45,31 @@ def test_maps_and_volumes_agree_with_the_labels(predicted):
         (labels > 0).sum() / 1000,
         (labels == 4).sum() / 1000,
     )
+
+
+def test_confidence_and_doubt_agree_with_the_probabilities(predicted):
+    labels, p = (read(predicted / kind / f"{CASE}.nii.gz") for kind in ("", "probabilities"))
+    volumes, lesions = (
+        [row for row in csv.DictReader((predicted / name).read_text().splitlines()) if row["case"] == CASE]
+        for name in ("volumes.csv", "lesions.csv")
+    )
+    dice = []
+    for region, values, classes in (("WT", (1, 2, 4), [1, 2, 3]), ("TC", (1, 4), [1, 3]), ("ET", (4,), [3])):
+        mask, own = np.isin(labels, values), p[..., classes].sum(-1)
+        truths = own > np.arange(0.0025, 1, 0.005).reshape(-1, 1, 1, 1)
+        dice += [2 * (truth & mask).sum() / total if (total := truth.sum() + mask.sum()) else 1 for truth in truths]
+        listed = sum(float(row["ml"]) * float(row["confidence"]) for row in lesions if row["region"] == region)
+        assert 1000 * listed == pytest.approx(own[mask].sum(), rel=2e-3)
+    assert float(volumes[0]["doubt"]) == pytest.approx(1 - np.mean(dice), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("line", "models"),
+    [("x y --model A B", "AB"), ("x y --model A --model B C", "ABC"), ("--model A --model B x y", "AB")],
+)
+def test_models_are_listed_or_repeated_and_inputs_may_follow_one(line, models):
+    args = predict._arguments([*line.split(), "--out", "out"])
+    assert ("".join(map(str, args.inputs)), "".join(map(str, args.model))) == ("xy", models)
 
 
 def test_evaluate_agrees_with_the_final_validation(predicted, tiny_run, phantom_folder, tmp_path):

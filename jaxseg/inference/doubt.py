@@ -37,7 +37,7 @@ class Beliefs:
     def at(self, classes: Sequence[int], voxels: Int[np.ndarray, "3 some"]) -> Float[np.ndarray, " some"]:
         wanted = np.ravel_multi_index(tuple(voxels), self.shape, mode="clip")
         found = np.searchsorted(self.places, wanted)
-        return np.append(self.of(classes), 0)[found] * (np.append(self.places, -1)[found] == wanted)
+        return np.pad(self.of(classes), (0, 1))[found] * (np.append(self.places, -1)[found] == wanted)
 
 
 def expected_dice(probability: Float[np.ndarray, " voxel"], mask: np.ndarray) -> float:

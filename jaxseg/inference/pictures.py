@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import UInt8
 from nibabel.affines import apply_affine
 from PIL import Image
 
@@ -23,6 +23,8 @@ PLANES = {"axial": "LRAP", "coronal": "LRSI", "sagittal": "PASI"}
 _AXES = (0, 1), (0, 2), (1, 2)
 """The axes that run to the right and upwards in them."""
 _MOST_PIXELS = 256
+_NUDGE_MM = 0.002
+"""So that a pixel halfway between two voxels shows the same one, whichever way a file's axes run."""
 _ROOM = 1.1
 """Leaves a margin for the marks."""
 _WINDOW = 0.5, 99.8
@@ -59,13 +61,17 @@ def cut_through(scan: Scan, mm: Sequence[float]) -> Cut:
 
 def sample(volume: np.ndarray, affine: np.ndarray, cut: Cut) -> np.ndarray:
     """The nearest voxel for each pixel of the three planes, and 0 beyond the volume."""
-    return _take(volume, *_voxels(volume.shape[:3], affine, cut))
+    within, voxels = _voxels(volume.shape, affine, cut)
+    pixels = np.zeros(within.shape, volume.dtype)
+    pixels[within] = volume[*voxels]
+    return pixels
 
 
 def greys(scan: Scan, cut: Cut) -> UInt8[np.ndarray, "channel row column"]:
-    voxels = _voxels(scan.brain.shape, scan.affine, cut)
-    tissue = _take(scan.brain, *voxels)
-    values = _take(scan.image, *voxels)[tissue].T.astype(np.float32)
+    tissue, voxels = _voxels(scan.brain.shape, scan.affine, cut)
+    places = np.ravel_multi_index(voxels, scan.brain.shape)
+    tissue[tissue.copy()] = inside = scan.brain[*voxels]
+    values = scan.image.reshape(scan.brain.size, -1).take(places[inside], 0).T.astype(np.float32, order="C")
     pictures = np.zeros((len(values), *tissue.shape), np.uint8)
     for picture, shown in zip(pictures, values if tissue.any() else (), strict=False):
         black, white = np.percentile(shown[:: 1 + len(shown) // 8192], _WINDOW)
@@ -84,22 +90,17 @@ def as_overlay(classes: UInt8[np.ndarray, "row column"], count: int) -> str:
     return _address(image, "png", transparency=0)
 
 
-def _voxels(shape: Sequence[int], affine: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+def _voxels(shape: Sequence[int], affine: np.ndarray, cut: Cut) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
     """The pixels that lie within a volume, and their voxels."""
     inverse, count = np.linalg.inv(affine), np.arange(cut["side"], dtype=np.float32)
-    vectors: Float[np.ndarray, "vector axis 1 plane 1"]
-    vectors = (np.array(cut["planes"]) @ inverse[:3, :3].T).transpose(1, 2, 0)[:, :, None, :, None]
-    corner, right, down = vectors.astype(np.float32)
-    corner += inverse[:3, 3].reshape(3, 1, 1, 1) + 0.501  # Halfway between two voxels, always the same one.
+    planes = np.array(cut["planes"])
+    planes[:, 0] += _NUDGE_MM
+    vectors = (planes @ inverse[:3, :3].T).transpose(1, 2, 0).astype(np.float32)
+    corner, right, down = vectors[:, :, None, :, None]  # Each is [axis, row, plane, column].
+    corner += inverse[:3, 3].reshape(3, 1, 1, 1) + 0.5
     places = ((corner + right * count) + down * count[:, None, None]).reshape(3, len(count), -1)
     within = ((places >= 0) & (places < np.reshape(shape, (3, 1, 1)).astype(np.float32))).all(0)
-    return within, np.stack([along[within] for along in places]).astype(np.intp)
-
-
-def _take(volume: np.ndarray, within: np.ndarray, voxels: np.ndarray) -> np.ndarray:
-    pixels = np.zeros((*within.shape, *volume.shape[3:]), volume.dtype)
-    pixels[within] = volume[*voxels]
-    return pixels
+    return within, tuple(along[within].astype(np.intp) for along in places)
 
 
 def _address(image: Image.Image, kind: str, **options: Any) -> str:
