@@ -82,15 +82,14 @@ def worst(cases: list[tuple[Run, Slice]]) -> Figure:
 
 
 def telling_channel(image: np.ndarray, true: np.ndarray, found: np.ndarray) -> int:
-    """In which the missed pixels, or the false ones if they are more, differ most from what is around them."""
+    """In which the missed pixels, or the false if they are more, have most contrast to noise against their surroundings."""
     wrong = max(true & ~found, found & ~true, key=np.sum)
-    wrong, brain = wrong if wrong.any() else true, image.any(-1)
-    around = ndimage.binary_dilation(wrong, iterations=_SURROUNDINGS) & brain & ~true & ~found
+    wrong = wrong if wrong.any() else true
+    around = ndimage.binary_dilation(wrong, iterations=_SURROUNDINGS) & image.any(-1) & ~true & ~found
     if not around.any():
         return 0
-    inside, outside, whole = (image[mask].astype(np.float32) for mask in (wrong, around, brain))
-    # Over the spread of the whole slice, since that sets the grey scale.
-    return int(np.argmax(abs(inside.mean(0) - outside.mean(0)) / (whole.std(0) + 1e-6)))
+    inside, outside = (image[mask].astype(np.float32) for mask in (wrong, around))
+    return int(np.argmax(abs(inside.mean(0) - outside.mean(0)) / np.sqrt(inside.var(0) + outside.var(0) + 1e-6)))
 
 
 def _channel(task: Task, *, preferred: str) -> int:

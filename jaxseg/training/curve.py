@@ -11,12 +11,13 @@ import numpy as np
 
 from jaxseg.data.task import Subject
 from jaxseg.inference.segmenter import Segmenter
+from jaxseg.inference.volume import Sliding
 from jaxseg.training import validation
 from jaxseg.training.trainer import Trainer
 
 _SHARE = 0.015
 """Of the training's work."""
-_STEP_PASSES = 5
+_STEP_PASSES = 3
 """A voxel that is trained on costs about as much as this many that are predicted."""
 _POINTS, _FEWEST_CASES, _MOST_CASES = 8, 2, 20
 
@@ -29,7 +30,7 @@ def case_count(trainer: Trainer, total: int) -> int:
 
 def is_due(trainer: Trainer, count: int, total: int) -> bool:
     """After the first epoch, and then as often as is paid for. The final scores are the last point."""
-    every = math.ceil(_steps_for(trainer, _chosen(trainer.val, count)) / trainer.epoch_steps)
+    every = max(round(_steps_for(trainer, _chosen(trainer.val, count)) / trainer.epoch_steps), 1)
     return (trainer.step // trainer.epoch_steps - 1) % every == 0 and trainer.step + trainer.epoch_steps <= total
 
 
@@ -54,7 +55,12 @@ def _steps_for(trainer: Trainer, cases: Sequence[Subject]) -> float:
     """The training steps that pay for predicting these once."""
     config = trainer.config
     patch = config.sampler.extent(trainer.pool.shape)
-    voxels = sum(
-        np.maximum(np.divide(case.brain.shape, 1 - (config.window_overlap or 0)), patch).prod() for case in cases
-    )
-    return float(voxels / (_SHARE * _STEP_PASSES * config.sampler.batch * math.prod(patch)))
+
+    def voxels(shape: tuple[int, ...]) -> int:
+        if config.window_overlap is None:
+            return math.prod(shape)
+        tiles = Sliding(patch, config.window_overlap).tiles(np.maximum(shape, patch).tolist(), shape)
+        return math.prod(axis.used for axis in tiles) * math.prod(patch)
+
+    step = _STEP_PASSES * config.sampler.batch * math.prod(patch)
+    return sum(voxels(case.brain.shape) for case in cases) / (_SHARE * step)
