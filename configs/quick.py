@@ -36,6 +36,6 @@ config = Config(
     window_overlap=0.25,
     cleanup=Cleanup(),
     train_fraction=0.8,
-    # Compiling the validation on patches would take a good part of a short run.
+    # Compiling the validation on patches would take a good part of a short run; whole scans give the curve.
     validation_patches=0,
 )

@@ -34,7 +34,16 @@ def shell(script, folder):
 
 def test_the_tutorial_and_the_notebook(tmp_path):
     script = "".join(blocks(ROOT / "docs" / "tutorial.md", "sh"))
-    shell(script.replace("--minutes 5", f"--steps 100 --set {' '.join(SMALL)}"), tmp_path)
+    lengths = {
+        "--folds 5 --minutes 5": "--folds 2 --steps 20",
+        "--minutes 5": "--steps 100",
+        "--minutes 10": "--steps 110",
+    }
+    for written, short in lengths.items():
+        script = script.replace(written, f"{short} --set {' '.join(SMALL)}")
+    said = shell(script, tmp_path)
+    assert "predictions minus quick, paired by case" in said and (tmp_path / "runs/fold0/finished_at_100").exists()
+    assert len(list(tmp_path.glob("study/quick/held_out/*.nii.gz"))) == 10
     assert zipfile.ZipFile(tmp_path / "submission.zip").namelist() == [f"phantom_{n:03d}.nii.gz" for n in (10, 11, 12)]
     assert len((tmp_path / "scores.csv").read_text().splitlines()) == 31 and (tmp_path / "report.html").exists()
 

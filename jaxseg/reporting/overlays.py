@@ -82,7 +82,7 @@ def worst(cases: list[tuple[Run, Slice]]) -> Figure:
 
 
 def telling_channel(image: np.ndarray, true: np.ndarray, found: np.ndarray) -> int:
-    """In which the missed pixels, or the false if they are more, have most contrast to noise against their surroundings."""
+    """In which the missed pixels, or the false if they are more, have most contrast to noise with those around."""
     wrong = max(true & ~found, found & ~true, key=np.sum)
     wrong = wrong if wrong.any() else true
     around = ndimage.binary_dilation(wrong, iterations=_SURROUNDINGS) & image.any(-1) & ~true & ~found

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from jaxseg.storage.runs import Run
 
 _COUNTS = ("lesion_tp", "lesion_fp", "lesion_fn")
 _BLANKS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—")
+_log = logging.getLogger("jaxseg")
 
 Row = tuple[str, str, dict[str, float]]
 """A case, a region, and their scores by name."""
@@ -45,9 +47,11 @@ def load(path: Path, runs: Sequence[Run], options: Options) -> Rival:
     cases = sorted({case for run in runs for case in run.cases})
     require(cases, f"{path} has nothing to be compared with, as no finished run has held-out cases")
     scores = _from_masks(path, runs, cases, options) if path.is_dir() else _from_table(path, runs, cases)
-    if lacking := sorted({*cases} - {case for own in scores.get("dice", {}).values() for case in own}):
-        logging.getLogger("jaxseg").warning(
-            f"{path}: has no Dice for {len(lacking)} of the {len(cases)} held-out cases, such as {lacking[0]}"
+    dice, regions = scores.get("dice", {}), scored_regions([run.held_out.scores for run in runs], runs[0].task.coding)
+    if lacking := [(case, region) for case in cases for region in regions if case not in dice.get(region, ())]:
+        _log.warning(
+            f"{path}: lacks a Dice for {len(dict(lacking))} of the {len(cases)} held-out cases, such as that of "
+            f"{' in '.join(lacking[0])}. Differences are taken over the others"
         )
     return Rival(path.name or path.resolve().name, scores)
 
@@ -70,6 +74,8 @@ def _from_masks(folder: Path, runs: Sequence[Run], cases: list[str], options: Op
     scored = score_pairs(pairs, coding, prediction_coding=named, cohorts=cohorts)
     unseen = {pair.case: pair.scores for pair in scored if not pair.trained_on}
     require(unseen, f"{folder}: its model was trained on all of the held-out cases, which would flatter it")
+    if seen := len(scored) - len(unseen):
+        _log.warning(f"{folder}: its model was trained on {seen} of the held-out cases, so those are left out")
     return scores_of([unseen], coding)
 
 
@@ -77,7 +83,7 @@ def _from_table(path: Path, runs: Sequence[Run], cases: list[str]) -> Scores:
     coding = runs[0].task.coding
     scored = scored_regions([run.held_out.scores for run in runs], coding)
     found: dict[tuple[str, str], dict[str, float]] = {}
-    for case, region, values in _rows(path, coding, {case.casefold(): case for case in cases}):
+    for case, region, values in _rows(path, coding, {_plain(case): case for case in cases}):
         own = found.setdefault((case, region), {})
         same = all(own.get(name, value) == value for name, value in values.items())
         require(same, f"{path}: has two different scores for {case}; keep one system, and one row for each case")
@@ -104,7 +110,7 @@ def _rows(path: Path, coding: Coding, cases: dict[str, str]) -> Iterator[Row]:
     for line, row in rows:
         cells = dict(zip(names, row, strict=False))
         name = re.sub(r"^'(?=\s*[-+=@])", "", cells.get("case", ""))  # As `write_csv` guards what looks like a formula.
-        case = cases.get((nifti_stem(name) or name).casefold())
+        case = cases.get(_plain(nifti_stem(name) or name))
         if not case or cells.get("trainedon", "").lower() == "true":
             continue
         require(
@@ -128,8 +134,12 @@ def _columns(names: list[str], regions: dict[str, str]) -> dict[int, tuple[str |
     return {index: known[name] for index, name in enumerate(names) if name in known}
 
 
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", _plain(name))
 
 
 def _number(cell: str, score: str, where: str) -> float:

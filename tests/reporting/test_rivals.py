@@ -46,7 +46,7 @@ def test_scores_as_people_save_them_are_paired_on_the_held_out_cases(beside, tex
 def test_what_a_table_lacks_is_left_out_and_counts_of_lesions_give_f1(beside, caplog):
     other = beside("case,region,dice,lesion_tp,lesion_fp,lesion_fn\na,WT,0.5,3,1,1\nb,WT,nan,0,0,0\n")
     assert other.scores == {"dice": {"WT": {"a": 0.5}}, "lesion_f1": {"WT": {"a": 0.75, "b": 1}}}
-    assert "no Dice for 2 of the 3" in caplog.text
+    assert "lacks a Dice for 3 of the 3 held-out cases, such as that of a in TC" in caplog.text
 
 
 @pytest.mark.parametrize(
