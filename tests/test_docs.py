@@ -46,9 +46,12 @@ def test_the_tutorial_and_the_notebook(tmp_path):
     assert len(list(tmp_path.glob("study/quick/held_out/*.nii.gz"))) == 10
     assert zipfile.ZipFile(tmp_path / "submission.zip").namelist() == [f"phantom_{n:03d}.nii.gz" for n in (10, 11, 12)]
     assert len((tmp_path / "scores.csv").read_text().splitlines()) == 31 and (tmp_path / "report.html").exists()
+    assert all((tmp_path / "predictions" / name).exists() for name in ("review.html", "volumes.csv", "lesions.csv"))
 
     notebook = blocks(ROOT / "docs" / "python.md", "python")[0].replace("minutes=5", f"steps=100, settings={SMALL}")
-    (tmp_path / "notebook.py").write_text(f"{notebook}assert run.dice['WT'] > 0.6 and labels.any()")
+    (tmp_path / "notebook.py").write_text(
+        f"{notebook}assert run.dice['WT'] > 0.6 and labels.any() and found.volumes['WT']"
+    )
     shell("python notebook.py", tmp_path)
 
 

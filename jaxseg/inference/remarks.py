@@ -24,8 +24,9 @@ def vet(scan: Scan, models: Sequence[Model], allow_unfamiliar: bool, option: str
     objection = next(filter(None, (profile.objection(scan.traits) for profile in profiles)), None)
     if objection and not allow_unfamiliar:
         raise UserError(f"case {scan.id} in {scan.frame.header.path.parent}: {objection} ({option} overrules this)")
-    doubts = [doubt for model in models for doubt in _doubts(scan, model)]
-    notices = list(dict.fromkeys([objection, *doubts] if objection else doubts))
+    # One member's, since several would each tell of the same thing in other figures.
+    doubts = max((_doubts(scan, model) for model in models), key=len)
+    notices = [objection, *doubts] if objection else doubts
     for notice in notices:
         _log.warning(f"case {scan.id}: {notice}")
     present = {channel.name for channel in scan.traits.channels}  # Loading has said which are not.

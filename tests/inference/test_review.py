@@ -3,6 +3,10 @@
 import base64
 import gzip
 import io
+import os
+import re
+import shutil
+import subprocess
 from dataclasses import dataclass, replace
 
 import nibabel as nib
@@ -157,3 +161,14 @@ def test_names_stay_text_and_nothing_of_a_header_or_a_path_is_written(tmp_path):
     for path in filter(lambda path: path.is_file(), out.rglob("*")):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         assert b"Doe^" not in content and b"Doe Jane" not in content
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_a_browser_lists_the_cases_from_the_one_file(tmp_path):
+    predict(tmp_path / "out", [write_case(tmp_path / name) for name in "ab"], Threshold({"a": 0.9, "b": 0.6}.get))
+    alone = (tmp_path / "out" / "review.html").rename(tmp_path / "alone.html")
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    shown = subprocess.run(["chromium", *flags, "--dump-dom", alone.as_uri()], capture_output=True, text=True).stdout
+    assert re.findall(r"<h2>(.*?)</h2><p>Doubt <b>(.*?)</b>", shown) == [("b", "0.40"), ("a", "0.10")]
+    assert shown.count('type="radio"') == 4

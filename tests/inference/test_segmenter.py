@@ -12,6 +12,7 @@ from jaxseg.devices.parallel import Team
 from jaxseg.errors import UserError
 from jaxseg.inference import volume
 from jaxseg.inference.cascade import lesion_box
+from jaxseg.inference.doubt import FAINTEST
 from jaxseg.inference.model import Crop, Model, Stage
 from jaxseg.inference.segmenter import Segmenter
 from jaxseg.models import Mode, VNet
@@ -135,13 +136,15 @@ def test_each_stage_of_a_cascade_answers_only_inside_the_box_of_the_one_before(m
 def test_the_clean_up_reads_the_networks_confidence(model, members):
     model = favouring(model, 0, 2)
     (raw,) = segment([replace(model, cleanup=RULE)], raw=True)
-    _, (_, found) = Segmenter([replace(model, cleanup=RULE)] * members, team(3)).segment(
+    _, (_, found) = Segmenter([replace(model, cleanup=RULE)] * members, team(3), keep_beliefs=True).segment(
         [phantoms.subject(3, SHAPE), SCAN]
     )
     labels, removed = RULE.apply(raw.labels, lambda voxels: raw.probabilities[*voxels.T], model.task)
     assert removed and not raw.removed
     np.testing.assert_array_equal(found.labels, labels)
     assert [piece.confidence for piece in found.removed] == pytest.approx([r.confidence for r in removed], abs=1e-5)
+    believed = found.beliefs.at([1, 3], np.indices(labels.shape).reshape(3, -1))
+    np.testing.assert_allclose(believed, raw.probabilities[..., [1, 3]].sum(-1).ravel(), atol=2 * FAINTEST)
 
 
 def test_a_member_without_clean_up_is_the_mildest(model):
