@@ -50,7 +50,7 @@ def read_back(setup: jobs.Setup) -> bool:
     trainer = Trainer(settings, phantoms.TASK, subjects, team, slots=(len(subjects), 0))
     trainer.begin_epoch()
     shading = ("contrast", "brightness", "gamma", "noise", "blur", "bias_field", "channel_dropout")
-    found: dict[str, Any] = {"elements": trainer.pool.resident.scans.image.size}
+    found: dict[str, Any] = {"elements": trainer.pool.resident.shelves[0].scans.image.size}
     for name, warps in (("plain", None), ("warped", Augmentation(1, **dict.fromkeys(shading, 0)))):  # type: ignore[arg-type]
         stepper = replace(trainer.stepper, config=replace(settings, augmentation=warps))
 

@@ -98,8 +98,8 @@ def measure(setup: Setup, target: str, hlo_path: Path | None = None) -> dict[str
             trainer.mapped_advance(*trainer.advance_arguments(1, 10**6))
             jobs["step"] = team.calls[-1]()
         if "pass" in setup.jobs:
-            images = trainer.pool.resident.scans.image
-            trainer.forward(trainer.variables(), jax.ShapeDtypeStruct((len(team), *images.shape[2:]), images.dtype))
+            images = jax.ShapeDtypeStruct((len(team), *trainer.pool.shape, len(phantoms.TASK.channels)), np.float16)
+            trainer.forward(trainer.variables(), images)
             jobs["pass"] = team.calls[-1]()
         fixed, each_voxel = sizing.step_bytes(trainer.config, sizing.anatomy(config.network, phantoms.TASK))
     if hlo_path:

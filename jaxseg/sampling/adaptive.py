@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxseg.devices import parallel
 from jaxseg.errors import require
 from jaxseg.sampling.fixed import Balanced, PerClass
-from jaxseg.sampling.resident import Draws, Resident, cut, from_holder, locate, patch_sums
+from jaxseg.sampling.resident import Draws, Resident, patch_sums
 from jaxseg.sampling.sampler import MIN_ACCEPTANCE, Clock, Sampler, Volume
 
 
@@ -69,16 +70,19 @@ class BaseASSMedian(BaseASS):
         return bound
 
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
-        survey: Any = resident.survey
-
         def attempt(carry: tuple[Array, Array, Draws]) -> tuple[Array, Array, Draws]:
             rounds, filled, kept = carry
             proposing, accepting = jax.random.split(jax.random.fold_in(key, rounds))
             draws = Sampler.draw(self, resident, slots, proposing, clock)
-            bound = survey.acceptance[(locate(draws.slot)[0], *draws.centre.T)]
-            level = jax.random.uniform(accepting, (self.batch, 1, 1, 1)) * bound[:, None, None, None]
-            majority = _votes(cut(survey.notes, draws, self.patch), level).sum((1, 2, 3))
-            accepted = (from_holder(majority, draws.slot) > 0) | (rounds >= self._MAX_ROUNDS)
+
+            def bounds(shelf: Any, row: Array) -> Array:
+                return shelf.survey.acceptance[row, *draws.centre.T]
+
+            level = jax.random.uniform(accepting, (self.batch,)) * resident.look_up(draws.slot, bounds)
+            votes = _votes(
+                resident.cut(lambda shelf: shelf.survey.notes, draws, self.patch), level[:, None, None, None]
+            )
+            accepted = (parallel.total(votes.sum((1, 2, 3))) > 0) | (rounds >= self._MAX_ROUNDS)
             place = jnp.where(accepted, filled + accepted.cumsum() - 1, self.batch)
             kept = jax.tree.map(lambda old, new: old.at[place].set(new, mode="drop"), kept, draws)
             return rounds + 1, filled + accepted.sum(), kept

@@ -8,7 +8,7 @@ from jaxseg.data.task import Spacing
 from jaxseg.devices import parallel
 from jaxseg.models.heads import Head, Regions
 from jaxseg.sampling.augmentation import Augmentation
-from jaxseg.sampling.resident import Resident, Scans
+from jaxseg.sampling.resident import Resident, Scans, Shelf
 from jaxseg.sampling.sampler import Batch, Clock, Sampler, Volume
 
 
@@ -27,7 +27,9 @@ def hold(
     images = jnp.asarray(images)
     scans = Scans(images, jnp.asarray(labels, jnp.uint8), (images != 0).any(-1))
     head, rows = Head(classes, regions), None if logits is None else jnp.moveaxis(logits, -1, 1)
-    return Resident(scans, jax.vmap(lambda scan, own: sampler.survey(Volume.of(scan, head, own)))(scans, rows))
+    survey = jax.vmap(lambda scan, own: sampler.survey(Volume.of(scan, head, own)))(scans, rows)
+    count, x, y, z, _ = images.shape
+    return Resident((Shelf(scans, survey),), (count,), (x, y, z))
 
 
 def draw_batch(
@@ -40,7 +42,7 @@ def draw_batch(
     spacing: Spacing = (1.0, 1.0, 1.0),
 ) -> Batch:
     """One batch. `progress`, from 0 to 1, moves a curriculum on."""
-    arguments = held, len(held.scans.image), key, Clock(key, jnp.int32(0), jnp.float32(progress))
+    arguments = held, sum(held.slots), key, Clock(key, jnp.int32(0), jnp.float32(progress))
     return parallel.alone(
         lambda: augmentation.sample(sampler, *arguments, spacing) if augmentation else sampler.sample(*arguments)
     )[0]

@@ -40,13 +40,15 @@ class Dense(Uniform):
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
         epoch, turn = jnp.divmod(clock.step, self.epoch_steps(slots))
         order = jax.random.permutation(jax.random.fold_in(jax.random.split(clock.key)[1], epoch), slots)
-        centre = (jnp.array(resident.scans.label.shape[1:]) - 1) // 2
+        centre = (jnp.array(resident.window) - 1) // 2
         return Draws(order[(turn * self.batch + jnp.arange(self.batch)) % slots], jnp.tile(centre, (self.batch, 1)))
 
-    def gather(self, scans: Scans, draws: Draws) -> tuple[Array, Array, Array]:
-        _, x, y, z = scans.label.shape
+    def gather(self, resident: Resident, draws: Draws) -> tuple[Array, Array, Array]:
         image, label, region = (
-            deal_patches(rows, draws, (x, y, z)) if draws.warp else deal_rows(rows, draws.slot) for rows in scans
+            deal_patches(resident, name, draws, resident.window)
+            if draws.warp
+            else deal_rows(resident, name, draws.slot)
+            for name in Scans._fields
         )
         if self.mask == "lesion_box":
             lesion = (label > 0) & (label != IGNORED)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxseg.errors import require
 from jaxseg.sampling.fixed import Balanced
-from jaxseg.sampling.resident import Draws, Resident, from_holder, locate, patch_sums
+from jaxseg.sampling.resident import Draws, Resident, patch_sums
 from jaxseg.sampling.sampler import BITS, Clock, Volume
 
 _OVERHANG = 8
@@ -45,7 +45,7 @@ class PerLesion(Balanced):
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
         """Along an axis of under two patches, the voxel drawn lies as far through its patch as through its scan."""
         slot, voxel, _ = super().draw(resident, slots, key, clock)
-        first, last = jnp.unstack(from_holder(resident.survey.notes[locate(slot)[0]], slot), axis=1)
+        first, last = jnp.unstack(resident.look_up(slot, lambda shelf, row: shelf.survey.notes[row]), axis=1)
         patch, side = np.array(self.patch), last - first + 1
         slack = patch // _OVERHANG
         through = (voxel - first + 0.5) / side

@@ -1,11 +1,13 @@
 """The scans on a device, and cutting patches from them.
 
-Slots are dealt to the devices in turn: slot s is row s // devices of device s % devices. Every device makes the
-same draws, and the one that holds a slot supplies what is read from it.
+Scans of about one size share a shelf. Slots are numbered shelf after shelf, and dealt to the devices in turn: a shelf's
+slot s is row s // devices of device s % devices. Every device makes the same draws, and the one that holds a slot
+supplies what is read from it.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +23,7 @@ from jaxseg.sampling.fusion import settle
 
 
 class Scans(NamedTuple):
-    """Scans centred in one window, or patches of them."""
+    """Scans centred in one box, or patches of them."""
 
     image: Float16[Array, "row x y z channel"]
     label: UInt8[Array, "row x y z"]
@@ -45,7 +47,7 @@ class Survey(NamedTuple):
     """With more sets than bits: for each, the class that it is, or ~k if bit k marks it."""
 
 
-class Resident(NamedTuple):
+class Shelf(NamedTuple):
     scans: Scans
     survey: Survey
 
@@ -64,23 +66,69 @@ class Warp:
 class Draws(NamedTuple):
     slot: Int[Array, " batch"]
     centre: Int[Array, "batch 3"]
+    """In the box of the slot's shelf."""
     warp: Warp | None = None
 
 
-def locate(slot: Array) -> tuple[Array, Array | np.ndarray]:
-    """A slot's row, and whether this device holds it."""
-    if parallel.size() == 1:
-        return slot, np.full(slot.shape, True)
-    return slot // parallel.size(), slot % parallel.size() == parallel.rank()
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Resident:
+    shelves: tuple[Shelf, ...]
+    slots: tuple[int, ...] = field(metadata={"static": True})
+    """Of each shelf, over all devices."""
+    window: Shape = field(metadata={"static": True})
+    """Holds any shelf's box. A voxel's random numbers go by its place in this, so its box does not change a draw."""
+
+    def table(self, pick: Callable[[Survey], Array]) -> Array:
+        """Some small part of the survey, slot by slot, on every device."""
+        tables = (parallel.interleave(pick(shelf.survey)) for shelf in self.shelves)
+        return jnp.concatenate([table[:count] for table, count in zip(tables, self.slots, strict=True)])
+
+    def locate(self, slot: Array) -> Iterator[tuple[Shelf, Array, Any]]:
+        """Each shelf, the slot's row there or else 0, and whether this device has the slot there."""
+        devices = parallel.size()
+        for shelf, count in zip(self.shelves, self.slots, strict=True):
+            held = (slot >= 0) & (slot < count) if len(self.shelves) > 1 else np.full(slot.shape, True)
+            held = held & (slot % devices == parallel.rank()) if devices > 1 else held
+            yield shelf, _only(held, slot // devices if devices > 1 else slot), held
+            slot = slot - count
+
+    def look_up(self, slot: Array, read: Callable[[Shelf, Array], Array]) -> Array:
+        """On every device, what `read(shelf, rows)` gives for each draw where its slot is held."""
+        return parallel.total(_summed(_only(held, read(shelf, row)) for shelf, row, held in self.locate(slot)))
+
+    def cut(self, pick: Callable[[Shelf], Array], draws: Draws, patch: Shape) -> Array:
+        """The patches that this device holds; zero where they overhang, and for other devices' slots."""
+        like = pick(self.shelves[0])
+
+        def in_turn(draw: Draws) -> Array:
+            def own(shelf: Shelf, row: Array) -> Array:
+                return settle(_patch(pick(shelf), patch, *settle((row, draw.centre, draw.warp))))
+
+            shelves, rows, held = zip(*self.locate(draw.slot), strict=True)
+            nothing = partial(jnp.zeros, (*patch, *like.shape[4:]), like.dtype)
+            number = sum(k * jnp.int32(here) for k, here in enumerate(held, 1))
+            return lax.switch(number, [nothing, *(partial(own, *place) for place in zip(shelves, rows, strict=True))])
+
+        def from_shelf(shelf: Shelf, row: Array, held: Array) -> Array:
+            # Patches that lie elsewhere all read one corner of a scan, which stays in the cache.
+            own = jax.tree.map(partial(_only, held), (draws.centre, draws.warp))
+            return _only(held, jax.vmap(partial(_patch, pick(shelf), patch))(row, *own))
+
+        def all_at_once() -> Array:
+            return _summed(from_shelf(*place) for place in self.locate(draws.slot))
+
+        if draws.warp and draws.warp.only_flips is None and parallel.size() == len(self.shelves) == 1:
+            return all_at_once()
+        # A CPU skips what it does not hold, and slices fastest one at a time. A card would stall at each branch.
+        return lax.platform_dependent(cpu=lambda: lax.map(in_turn, draws), default=all_at_once)
 
 
-def _if_held(values: Array, slot: Array) -> Array:
-    return jnp.where(jnp.expand_dims(locate(slot)[1], range(1, values.ndim)), values, jnp.zeros_like(values))
+def _only(held: Any, values: Array) -> Array:
+    return jnp.where(jnp.expand_dims(held, range(held.ndim, values.ndim)), values, jnp.zeros_like(values))
 
 
-def from_holder(values: Array, slot: Array) -> Array:
-    """Each draw's values as computed by the device that holds its slot."""
-    return parallel.total(_if_held(values, slot))
+_summed = partial(reduce, jnp.add)
 
 
 def corner(centre: Array, side: Array | int) -> Array:
@@ -97,33 +145,15 @@ def patch_sums(values: Array, patch: Shape) -> Array:
     return values
 
 
-def cut(rows: Array, draws: Draws, patch: Shape) -> Array:
-    """The patches that this device holds; zero where they overhang, and for other devices' slots."""
-    flips = draws.warp.only_flips if draws.warp else ()
-
-    def one(slot: Array, centre: Array, warp: Any) -> Array:
-        row, start = locate(slot)[0], corner(centre, jnp.array(patch))
-        if flips is None:
-            read = reading.linear if warp.linear and jnp.issubdtype(rows.dtype, jnp.floating) else reading.nearest
-            return read(rows, row, reading.places(start, warp.matrix, patch))
-        values = reading.block(rows, row, start, patch)
-        for axis in flips:
-            values = jnp.where(warp.matrix[axis, axis] < 0, jnp.flip(values, axis), values)
-        return values
-
-    def one_if_held(draw: Draws) -> Array:
-        nothing = jnp.zeros((*patch, *rows.shape[4:]), rows.dtype)
-        return lax.cond(locate(draw.slot)[1], lambda: settle(one(*settle(draw))), lambda: nothing)
-
-    def all_at_once() -> Array:
-        # Other devices' patches all read one corner of a scan, which stays in the cache.
-        own = jax.tree.map(lambda values: _if_held(values, draws.slot), draws)
-        return _if_held(jax.vmap(one)(*own), draws.slot)
-
-    if flips is None and parallel.size() == 1:
-        return all_at_once()
-    # A CPU skips others' patches, and slices fastest one at a time. A card would stall at each branch.
-    return lax.platform_dependent(cpu=lambda: lax.map(one_if_held, draws), default=all_at_once)
+def _patch(rows: Array, patch: Shape, row: Array, centre: Array, warp: Any) -> Array:
+    start, flips = corner(centre, jnp.array(patch)), warp.only_flips if warp else ()
+    if flips is None:
+        read = reading.linear if warp.linear and jnp.issubdtype(rows.dtype, jnp.floating) else reading.nearest
+        return read(rows, row, reading.places(start, warp.matrix, patch))
+    values = reading.block(rows, row, start, patch)
+    for axis in flips:
+        values = jnp.where(warp.matrix[axis, axis] < 0, jnp.flip(values, axis), values)
+    return values
 
 
 def _deal(held: Array) -> Array:
@@ -132,12 +162,15 @@ def _deal(held: Array) -> Array:
         return held
     padded = jnp.pad(held, [(0, -len(held) % parallel.size())] + [(0, 0)] * (held.ndim - 1))
     received = parallel.exchange(padded.reshape(parallel.size(), -1, *held.shape[1:]))
-    return reduce(jnp.add, jnp.unstack(received))
+    return _summed(jnp.unstack(received))
 
 
-def deal_patches(rows: Array, draws: Draws, patch: Shape) -> Array:
-    return _deal(cut(rows, draws, patch))
+def deal_patches(resident: Resident, name: str, draws: Draws, patch: Shape) -> Array:
+    """Of one of the fields of `Scans`."""
+    return _deal(resident.cut(lambda shelf: getattr(shelf.scans, name), draws, patch))
 
 
-def deal_rows(rows: Array, slot: Array) -> Array:
-    return _deal(_if_held(rows[locate(slot)[0]], slot))
+def deal_rows(resident: Resident, name: str, slot: Array) -> Array:
+    """Whole scans, which must all lie on one shelf."""
+    ((shelf, row, held),) = resident.locate(slot)
+    return _deal(_only(held, getattr(shelf.scans, name)[row]))

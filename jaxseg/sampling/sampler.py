@@ -10,7 +10,7 @@ which is what proposing a set, a subject and a voxel, and rejecting with probabi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -24,7 +24,7 @@ from jaxseg.errors import require
 from jaxseg.models.heads import Head
 from jaxseg.ops import likeliest
 from jaxseg.sampling.fusion import settle
-from jaxseg.sampling.resident import Draws, Resident, Scans, Survey, Warp, deal_patches, from_holder, locate
+from jaxseg.sampling.resident import Draws, Resident, Scans, Shelf, Survey, Warp, deal_patches
 
 MIN_ACCEPTANCE = 1e-4
 """Stands for giving up after 10,000 rejections: where nothing is acceptable, the law is the proposal's."""
@@ -99,6 +99,22 @@ def _set(source: Array, bits: Array, label: Array, brain: Array) -> Array:
     return jnp.where(source < 0, _bit(bits, ~source) > 0, (label == source) & brain)
 
 
+def _voxel(window: Shape, shelf: Shelf, row: Array, k: Array, gumbel: Float[Array, "axis voxel"]) -> Int[Array, "3"]:
+    """One of set k's, in proportion to its acceptance, given Gumbel noise along each side of the window."""
+    scans, survey = shelf
+    along = [gumbel[axis, (window[axis] - side) // 2 :] for axis, side in enumerate(survey.sets.shape[1:])]
+    x = _choose(survey.planes[row, k], along[0])
+    if survey.sources is None:
+        plane = _bit(survey.sets[row, x], k).astype(jnp.float32)
+    else:
+        arrays = survey.sets, scans.label, scans.brain
+        plane = _set(survey.sources[row, k], *(rows[row, x] for rows in arrays)).astype(jnp.float32)
+    if survey.acceptance is not None:
+        plane *= survey.acceptance[row, x]
+    y = _choose(plane.sum(1), along[1])
+    return jnp.stack([x, y, _choose(plane[y], along[2])])
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Subclasses define `sets`, and may define `shares` and `acceptance`."""
@@ -140,18 +156,18 @@ class Sampler:
         return self.steps_per_epoch
 
     def window(self, smallest: Shape) -> Shape:
-        """The size that scans are held and predicted at, given the smallest that fits them."""
+        """The size that holds any scan, given the smallest that does."""
         return smallest
 
     def extent(self, window: Shape) -> Shape:
-        """The size of what the network is trained on, when scans are held at the size `window`."""
+        """The size of what the network is trained on, when `window` holds any scan."""
         return self.patch
 
     def for_validation(self) -> "Sampler":
         return Uniform(self.patch, self.batch, self.steps_per_epoch)
 
     def survey(self, volume: Volume) -> Survey:
-        """One row of `Resident.survey`."""
+        """One row of `Shelf.survey`."""
         sets, acceptance = list(self.sets(volume)), self.acceptance(volume)
         # With too many sets for a bit each, those that are a class are read from the labels.
         class_of = {id(voxels): k for k, voxels in enumerate(volume.by_class)} if len(sets) > BITS else {}
@@ -180,38 +196,27 @@ class Sampler:
         return Survey(bits, acceptance, counts.sum(1), planes.sum(1), planes, self.notes(volume), sources)
 
     def draw(self, resident: Resident, slots: int, key: PRNGKeyArray, clock: Clock) -> Draws:
-        """A whole batch's centres from the first `slots` slots, the same on any number of devices."""
-        survey = resident.survey
-        sizes, mass = (parallel.interleave(table)[:slots] for table in (survey.sizes, survey.mass))
+        """A whole batch's centres from the pool's `slots` slots, the same on any number of devices."""
+        sizes, mass = resident.table(lambda survey: survey.sizes), resident.table(lambda survey: survey.mass)
         holders = (sizes > 0).sum(0)
         shares = jnp.broadcast_to(jnp.asarray(self.shares(holders > 0, clock.progress)), (self.batch, len(holders)))
         shares = jnp.where(holders > 0, shares, 0)
         shares = jnp.where(shares.sum(1, keepdims=True) > 0, shares, 1)
 
-        def one(key: PRNGKeyArray, shares: Array) -> Draws:
+        def one(key: PRNGKeyArray, shares: Array) -> tuple[Array, Array, Array]:
             keys = jax.random.split(key, 4)
             among_sets = jax.random.gumbel(keys[0], (mass.size,))
-            along = jax.vmap(lambda key: jax.random.gumbel(key, (max(survey.sets.shape[1:]),)))(keys[1:])
+            along = jax.vmap(lambda key: jax.random.gumbel(key, (max(resident.window),)))(keys[1:])
             weights = shares * mass / jnp.maximum(sizes * holders, 1)
-            slot, k = jnp.divmod(_choose(weights.ravel(), among_sets), len(holders))
-            row, _ = locate(slot)
-            x = _choose(survey.planes[row, k], along[0])
-            if survey.sources is None:
-                plane = _bit(survey.sets[row, x], k).astype(jnp.float32)
-            else:
-                arrays = survey.sets, resident.scans.label, resident.scans.brain
-                plane = _set(survey.sources[row, k], *(rows[row, x] for rows in arrays)).astype(jnp.float32)
-            if survey.acceptance is not None:
-                plane *= survey.acceptance[row, x]
-            y = _choose(plane.sum(1), along[1])
-            return Draws(slot, jnp.stack([x, y, _choose(plane[y], along[2])]))
+            return *jnp.divmod(_choose(weights.ravel(), among_sets), len(holders)), along
 
-        slot, centre, _ = jax.vmap(one)(jax.random.split(key, self.batch), shares)
-        return Draws(slot, from_holder(centre, slot))
+        slot, k, along = jax.vmap(one)(jax.random.split(key, self.batch), shares)
+        voxels = jax.vmap(partial(_voxel, resident.window), (None, 0, 0, 0))
+        return Draws(slot, resident.look_up(slot, lambda shelf, row: voxels(shelf, row, k, along)))
 
-    def gather(self, scans: Scans, draws: Draws) -> tuple[Array, Array, Array]:
+    def gather(self, resident: Resident, draws: Draws) -> tuple[Array, Array, Array]:
         """This device's images, labels, and voxels that may count in the loss."""
-        image, label = (deal_patches(rows, draws, self.patch) for rows in (scans.image, scans.label))
+        image, label = (deal_patches(resident, name, draws, self.patch) for name in ("image", "label"))
         return image, label, jnp.bool_(True)
 
     def sample(
@@ -219,11 +224,11 @@ class Sampler:
     ) -> tuple[Batch, Array]:
         """This device's share of a batch, and the class at every centre of the whole batch."""
         draws = self.draw(resident, slots, key, clock)
-        image, label, region = settle(self.gather(resident.scans, draws._replace(warp=warp)))
+        image, label, region = settle(self.gather(resident, draws._replace(warp=warp)))
         real = parallel.rank() * len(image) + jnp.arange(len(image)) < self.batch
         mask = settle(region & (label != IGNORED) & real[:, None, None, None])
-        centres = resident.scans.label[(locate(draws.slot)[0], *draws.centre.T)]
-        return Batch(image, label, mask, real.astype(jnp.float32)), from_holder(centres.astype(jnp.int32), draws.slot)
+        centres = resident.look_up(draws.slot, lambda shelf, row: jnp.int32(shelf.scans.label[row, *draws.centre.T]))
+        return Batch(image, label, mask, real.astype(jnp.float32)), centres
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The scans held on the devices: all of them if they fit, else a window that moves on with each epoch."""
 
+import bisect
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +22,11 @@ from jaxseg.devices.parallel import Team
 from jaxseg.inference import volume, window
 from jaxseg.models.heads import Head
 from jaxseg.planning import sizing
-from jaxseg.sampling import Sampler, Volume
-from jaxseg.sampling.resident import Resident, Scans
+from jaxseg.sampling import Dense, Sampler, Volume
+from jaxseg.sampling.resident import Resident, Scans, Shelf
 from jaxseg.training import pictures
 from jaxseg.training.error_maps import Row
+from jaxseg.training.shelves import TURNOVER, Shelves, by_size, residents, slots_of
 
 _SHARE, _VALIDATION_SHARE = 0.4, 0.2
 """The pool's default share of the devices' memory, and the held-out cases' share of the pool."""
@@ -32,26 +34,21 @@ _LEAST_SHARE, _MOST_SHARE, _FREE_SHARE = 0.15, 0.7, 0.1
 """On a card the pool takes between the first two, so that the third stays free beside the network's needs."""
 _AHEAD_SHARE = 0.05
 """Of a card's memory, for the subjects that the next epoch brings in. Any others wait on the host."""
-TURNOVER = 32
-"""The most subjects replaced after an epoch, which bounds the host memory that holds them ready."""
 
 Predict = Callable[[Array, Sequence[Row]], Iterable[tuple[np.ndarray, Array]]]
-"""As `error_maps.Passes`, given its weights."""
+"""As `error_maps.Passes`, given its weights: for one shelf."""
 
 
-def residents(subjects: int, slots: int, seed: int, epoch: int) -> list[int]:
-    """The subject in each slot. Subjects queue in a seeded order, round and round, and the longest resident leave."""
-    if slots >= subjects:
-        return list(range(subjects))
-    first = epoch * min(slots, TURNOVER)
-    places = first + (np.arange(slots) - first) % slots
-    return np.random.default_rng(seed).permutation(subjects)[places % subjects].tolist()
+class _Arrival(NamedTuple):
+    shelf: int
+    row: int
+    subjects: Row
 
 
-def _one_slot(sampler: Sampler, shape: Shape, channels: int, classes: int) -> Resident:
+def _one_slot(sampler: Sampler, box: Shape, channels: int, classes: int) -> Shelf:
     spec = jax.ShapeDtypeStruct
-    scan: Any = spec((*shape, channels), jnp.float16), spec(shape, jnp.uint8), spec(shape, bool)
-    return jax.eval_shape(lambda scan: Resident(scan, sampler.survey(Volume.of(scan, Head(classes)))), Scans(*scan))
+    scan: Any = spec((*box, channels), jnp.float16), spec(box, jnp.uint8), spec(box, bool)
+    return jax.eval_shape(lambda scan: Shelf(scan, sampler.survey(Volume.of(scan, Head(classes)))), Scans(*scan))
 
 
 def shape_for(config: Config, subjects: Sequence[Subject]) -> Shape:
@@ -59,6 +56,17 @@ def shape_for(config: Config, subjects: Sequence[Subject]) -> Shape:
     if config.window_overlap is not None:
         shapes.append(config.sampler.patch)
     return config.sampler.window(window.fit(shapes, config.network.multiples))
+
+
+def shelves_for(config: Config, sampler: Sampler, subjects: Sequence[Subject]) -> Shelves:
+    shape, brains = shape_for(config, subjects), np.array([subject.brain.shape for subject in subjects])
+    if isinstance(sampler, Dense):  # Its network sees the whole window anyway.
+        return {shape: list(range(len(subjects)))}
+    if not sampler.adaptive:
+        return by_size(brains, 1, shape)
+    # For error maps, a box goes through the network.
+    least = 1 if config.window_overlap is None else sampler.patch
+    return by_size(np.maximum(brains, least), config.network.multiples, shape)
 
 
 def _bytes(tree: Any) -> int:
@@ -87,16 +95,19 @@ def slots_for(
     memory, shape = runtime.memory_bytes(team.local.devices) * len(team), shape_for(config, train)
     budget = 1e9 * config.pool_gb if config.pool_gb else _SHARE * memory
 
-    def fit(count: int, sampler: Sampler, shape: Shape, size: float) -> int:
-        row = len(team) * _bytes(_one_slot(sampler, shape, len(task.channels), len(task.coding.classes)))
-        return min(max(int(size // row), 1) * len(team), count)
+    def fit(subjects: Sequence[Subject], sampler: Sampler, size: float) -> int:
+        shelves = shelves_for(config, sampler, subjects)
+        each = [_bytes(_one_slot(sampler, box, len(task.channels), len(task.coding.classes))) for box in shelves]
+
+        def taken(slots: int) -> float:
+            return len(team) * np.ceil(np.divide(slots_of(shelves, slots), len(team))) @ each
+
+        return bisect.bisect(range(1, len(subjects) + 1), max(size, taken(len(team))), key=taken)
 
     # A fixed share, so that the validation cases cannot change which training cases are resident.
-    held_out = len(val) and fit(
-        len(val), config.sampler.for_validation(), shape_for(config, val), _VALIDATION_SHARE * budget
-    )
+    held_out = len(val) and fit(val, config.sampler.for_validation(), _VALIDATION_SHARE * budget)
     size = (1 - _VALIDATION_SHARE) * budget + _spare_share(config, task, team, shape) * memory
-    return fit(len(train), config.sampler, shape, size), held_out
+    return fit(train, config.sampler, size), held_out
 
 
 def _put(rows: Any, row: Array, values: Any) -> Any:
@@ -111,6 +122,7 @@ class Pool:
         team: Team,
         *,
         shape: Shape,
+        shelves: Shelves,
         slots: int,
         head: Head,
         seed: int,
@@ -118,51 +130,61 @@ class Pool:
         self.subjects, self.slots, self.shape = subjects, slots, shape
         self.busy_seconds = 0.0
         """How long the devices have worked for the pool."""
-        self._sampler, self._team, self._head, self._seed = sampler, team, head, seed
-        self._held: list[Row | None] = [None] * -(-slots // len(team))
-        self._coming: dict[Row, Future[Scans]] = {}
+        self._sampler, self._team, self._head, self._seed, self._members = sampler, team, head, seed, shelves
+        local, rows = team.local, [-(-count // len(team)) for count in slots_of(shelves, slots)]
+        self._held: list[list[Row]] = [[(None,) * len(local)] * count for count in rows]
+        self._coming: dict[_Arrival, Future[Scans]] = {}
         self._readers = ThreadPoolExecutor(cores())
 
-        local, one = team.local, _one_slot(sampler, shape, subjects[0].image.shape[-1], head.classes)
-        self._scans = one.scans
-        blank = local.pmap(lambda _: jax.tree.map(lambda x: jnp.zeros((len(self._held), *x.shape), x.dtype), one))
-        self.resident: Resident = blank(np.zeros(len(local)))
+        def blank(one: Shelf, rows: int) -> Shelf:
+            return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), one)
+
+        self._slots = [_one_slot(sampler, box, subjects[0].image.shape[-1], head.classes) for box in shelves]
+        self._shelves: list[Shelf] = local.pmap(lambda _: list(map(blank, self._slots, rows)))(np.zeros(len(local)))
         self._mapped_admit = local.pmap(self._admit, (0, None, 0), donate=[0])
         self._mapped_survey = local.pmap(self._survey, (0, 0, 0, 0, None), donate=[0])
 
-    def rows(self, epoch: int) -> list[Row]:
-        """The subjects on this host's devices, row by row."""
-        order = dict(enumerate(residents(len(self.subjects), self.slots, self._seed, epoch)))
+    @property
+    def resident(self) -> Resident:
+        return Resident(tuple(self._shelves), tuple(slots_of(self._members, self.slots)), self.shape)
+
+    def rows(self, epoch: int) -> list[list[Row]]:
+        """The subjects on this host's devices, shelf by shelf and row by row."""
         ranks, devices = self._team.local_ranks, len(self._team)
-        return [tuple(order.get(row * devices + rank) for rank in ranks) for row in range(len(self._held))]
+        orders = (dict(enumerate(order)) for order in residents(self._members, self.slots, self._seed, epoch))
+        return [
+            [tuple(order.get(start + rank) for rank in ranks) for start in range(0, len(order), devices)]
+            for order in orders
+        ]
 
-    def _arrivals(self, epoch: int) -> list[tuple[int, Row]]:
-        return [(row, wanted) for row, wanted in enumerate(self.rows(epoch)) if wanted != self._held[row]]
+    def _arrivals(self, epoch: int) -> list[_Arrival]:
+        wanted = (_Arrival(shelf, *row) for shelf, rows in enumerate(self.rows(epoch)) for row in enumerate(rows))
+        return [one for one in wanted if one.subjects != self._held[one.shelf][one.row]]
 
-    def _read(self, indices: Row, upload: bool) -> Scans:
+    def _read(self, arrival: _Arrival, upload: bool) -> Scans:
         def stack(name: str, like: Any) -> Any:
-            arrays = [None if index is None else getattr(self.subjects[index], name) for index in indices]
-            return window.stack(arrays, self.shape, like)
+            arrays = [None if index is None else getattr(self.subjects[index], name) for index in arrival.subjects]
+            return window.stack(arrays, like.shape[:3], like)
 
-        scans = Scans(*map(stack, Scans._fields, self._scans))
+        scans = Scans(*map(stack, Scans._fields, self._slots[arrival.shelf].scans))
         return jax.block_until_ready(self._team.spread(scans)) if upload else scans
 
-    def _order(self, arrivals: Sequence[tuple[int, Row]]) -> None:
+    def _order(self, arrivals: Sequence[_Arrival]) -> None:
         """Have them read in the background, and uploaded as far as there is room."""
-        on_cpu, memory = self._team.platform == "cpu", runtime.memory_bytes(self._team.local.devices)
-        for place, (_, wanted) in enumerate(arrivals, 1):
-            if wanted not in self._coming:
-                upload = on_cpu or place * _bytes(self._scans) <= _AHEAD_SHARE * memory
-                self._coming[wanted] = self._readers.submit(self._read, wanted, upload)
+        on_cpu, room = self._team.platform == "cpu", _AHEAD_SHARE * runtime.memory_bytes(self._team.local.devices)
+        for arrival in arrivals:
+            room -= _bytes(self._slots[arrival.shelf].scans)
+            if arrival not in self._coming:
+                self._coming[arrival] = self._readers.submit(self._read, arrival, on_cpu or room >= 0)
 
     def read_ahead(self, epoch: int) -> None:
         self._coming = {}
         self._order(self._arrivals(epoch))
 
-    def _admit(self, resident: Resident, row: Array, scan: Scans) -> tuple[Resident, Array]:
+    def _admit(self, shelf: Shelf, row: Array, scan: Scans) -> tuple[Shelf, Array]:
         """Also gives a small array to wait for, as the next call takes the resident ones away."""
         survey = self._sampler.survey(Volume.of(scan, self._head))
-        return _put(resident, row, Resident(scan, survey)), survey.sizes
+        return _put(shelf, row, Shelf(scan, survey)), survey.sizes
 
     def _survey(self, survey: Any, scans: Scans, rows: Array, logits: Array, plane: Array) -> tuple[Any, Array]:
         def one(survey: Any, answer: tuple[Array, Array]) -> tuple[Any, Array]:
@@ -187,42 +209,53 @@ class Pool:
         """
         arrivals, done = self._arrivals(epoch), None
         ahead = max(min(2 * cores(), TURNOVER) // len(self._team.local), 2)
-        for place, (row, wanted) in enumerate(arrivals):
+        for place, arrival in enumerate(arrivals):
+            shelf, row, wanted = arrival
             if stopping():
                 return None
             self._order(arrivals[place : place + ahead])
-            scans = jax.block_until_ready(self._team.spread(self._coming.pop(wanted).result()))
+            scans = jax.block_until_ready(self._team.spread(self._coming.pop(arrival).result()))
             # Staying one call ahead keeps the devices busy without filling their memory with what is queued.
             with self._busy():
-                last, (self.resident, done) = done, self._mapped_admit(self.resident, np.int32(row), scans)
+                last, (self._shelves[shelf], done) = (
+                    done,
+                    self._mapped_admit(self._shelves[shelf], np.int32(row), scans),
+                )
                 jax.block_until_ready(last)
-            self._held[row] = wanted
+            self._held[shelf][row] = wanted
         with self._busy():
             jax.block_until_ready(done)
-        return self._map_errors(self.rows(epoch), predict, stopping) if predict else None
+        return self._map_errors(predict, stopping) if predict else None
 
-    def _map_errors(
-        self, held: Sequence[Row], predict: Predict, stopping: Callable[[], bool]
-    ) -> dict[str, np.ndarray] | None:
-        first = self.subjects[held[0][0] or 0]
-        picture, box = pictures.lesion_slice(first), window.box(first.brain.shape, self.shape)
-        scans, plane, errors = self.resident.scans, np.int32(box[2].start + picture.plane), None
+    def _map_errors(self, predict: Predict, stopping: Callable[[], bool]) -> dict[str, np.ndarray] | None:
+        shown: Any = None
+        errors: Any = None
         with self._busy():
-            for rows, logits in predict(scans.image, held):
-                last, (survey, errors) = errors, self._mapped_survey(self.resident.survey, scans, rows, logits, plane)
-                self.resident = Resident(scans, survey)
-                if rows[0, 0] == 0:
-                    shown = errors
-                jax.block_until_ready(last)
-                if stopping():
-                    return None
+            for shelf, (held, box) in enumerate(zip(self._held, self._members, strict=True)):
+                present = [(device, one) for row in held for device, one in enumerate(row) if one is not None]
+                if not present:
+                    continue
+                (device, first), (scans, survey) = present[0], self._shelves[shelf]
+                picture = pictures.lesion_slice(self.subjects[first])
+                *within, depth = window.box(picture.subject.brain.shape, box)
+                plane = np.int32(depth.start + picture.plane)
+                for rows, logits in predict(scans.image, held):
+                    last, (survey, errors) = errors, self._mapped_survey(survey, scans, rows, logits, plane)
+                    self._shelves[shelf] = Shelf(scans, survey)
+                    shown = shown or (picture, errors, (device, 0, *within))
+                    jax.block_until_ready(last)
+                    if stopping():
+                        return None
             jax.block_until_ready(errors)
-        return picture.arrays(error=np.asarray(shown)[0, 0][box[:2]].astype(np.float16))
+        if shown is None:
+            return None
+        picture, errors, place = shown
+        return picture.arrays(error=np.asarray(errors)[place].astype(np.float16))
 
     def close(self) -> None:
         """Free the devices' memory now: JAX's caches keep this object alive."""
         self._coming = {}
         self._readers.shutdown(cancel_futures=True)
-        for array in jax.tree.leaves(self.resident):
+        for array in jax.tree.leaves(self._shelves):
             if not array.is_deleted():
                 array.delete()

@@ -1,5 +1,6 @@
 """A network in training: its state, its scans and its compiled steps. It reads no clock and writes no file."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
@@ -66,8 +67,10 @@ class Trainer:
         self._teacher = self._lesson()
 
     def _pool(self, subjects: Sequence[Subject], sampler: Sampler, slots: int, seed: int) -> Pool:
-        shape, head = pool.shape_for(self.config, subjects), self.stepper.head
-        return Pool(subjects, sampler, self.team, shape=shape, slots=slots, head=head, seed=seed)
+        shape, shelves = pool.shape_for(self.config, subjects), pool.shelves_for(self.config, sampler, subjects)
+        return Pool(
+            subjects, sampler, self.team, shape=shape, shelves=shelves, slots=slots, head=self.stepper.head, seed=seed
+        )
 
     @cached_property
     def _validation_pool(self) -> Pool:
@@ -82,22 +85,23 @@ class Trainer:
 
     @cached_property
     def _passes(self) -> error_maps.Passes:
-        network, stepper, boxes = self.config.network, self.stepper, [self.pool.shape]
-        brains = [subject.brain.shape for subject in self.pool.subjects]
-        if not (self._sliding or self._sees_whole_windows):
-            boxes = error_maps.boxes_for(brains, network.multiples, self.slots[0])
+        stepper, brains = self.stepper, [subject.brain.shape for subject in self.pool.subjects]
         mode = Mode(stepper.form, stepper.dtype)
-        return error_maps.Passes(network, stepper.head, mode, self.team.local, brains, boxes, self._sliding)
+        return error_maps.Passes(self.config.network, stepper.head, mode, self.team.local, brains, self._sliding)
 
     def _lesson(self) -> Any:
         """The weights for the next error maps, if any are made: a copy, as a step overwrites the state."""
         return self.team.replicate(self.state.variables) if self.config.sampler.adaptive else None
 
-    def rehearse_error_maps(self) -> int:
-        """Pass the first batch of scans through the network. Returns how many such batches an epoch has."""
-        held = self.pool.rows(0)
-        jax.block_until_ready(next(self._passes(self._teacher, self.pool.resident.scans.image, held[:1])))
-        return -(-len(held) // self._passes.together)
+    def rehearse_error_maps(self) -> float:
+        """Pass a batch from each shelf through the network. Returns how many times as many voxels an epoch has."""
+        passed = whole = 0
+        for shelf in self.pool.resident.shelves:
+            first = [(0,) * len(self.team.local)]
+            rows, _ = jax.block_until_ready(next(self._passes(self._teacher, shelf.scans.image, first)))
+            whole += shelf.scans.label.size
+            passed += rows.size * math.prod(shelf.scans.label.shape[2:])
+        return whole / passed
 
     def _advance(self, state: State, resident: Any, seed: Array, count: Array | None, total: Array) -> State:
         return self.stepper.advance(self.slots[0], state, resident, jax.random.key(seed), count, total)

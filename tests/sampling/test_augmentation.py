@@ -27,7 +27,7 @@ from jaxseg.sampling import (
     hold,
     intensity,
 )
-from jaxseg.sampling.resident import Draws, Warp, cut
+from jaxseg.sampling.resident import Draws, Resident, Warp
 from tests import support
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -47,6 +47,11 @@ def shade(settings, image, label, count=400, **options):
 def either_way(request, monkeypatch):
     """Patches are read as a CPU does, or as the other devices do."""
     monkeypatch.setattr(lax, "platform_dependent", lambda *values, **ways: ways[request.param](*values))
+
+
+def cut(rows, draws, patch):
+    """From one shelf, which has nothing but these rows."""
+    return Resident((rows,), (len(rows) * parallel.size(),), rows.shape[1:4]).cut(lambda rows: rows, draws, patch)
 
 
 def cut_on(devices, scans, draws, patch):

@@ -41,14 +41,19 @@ ERROR = np.where(LABEL == IGNORED, 0, 1 - (PROBABILITIES * ONE_HOT).sum(1))
 LESION = (LABEL > 0) & (LABEL != IGNORED)
 
 
-def pool_of(sampler, devices, probabilities=None, labels=LABEL, classes=4):
+def pool_of(sampler, devices, probabilities=None, labels=LABEL, classes=4, shelves=None):
     number = np.arange(LABEL.size, dtype=np.float16).reshape(*LABEL.shape, 1) + 1
     subjects = [Subject(str(s), number[s], BRAIN[s], labels[s].astype(np.uint8), ()) for s in range(3)]
-    pool = Pool(subjects, sampler, team(devices), shape=SHAPE, slots=3, head=Head(classes), seed=0)
+    shelves = shelves or {SHAPE: [0, 1, 2]}
+    pool = Pool(
+        subjects, sampler, team(devices), shape=max(shelves), shelves=shelves, slots=3, head=Head(classes), seed=0
+    )
 
-    def predict(_, held):
+    def predict(images, held):
+        margins = [(0, 0)] * 2 + [((box - side) // 2,) * 2 for box, side in zip(images.shape[2:5], SHAPE, strict=True)]
+        logits = np.pad(np.log(probabilities + 1e-30), margins)
         for row, numbers in enumerate(held):
-            yield np.full((devices, 1), row), np.log(probabilities + 1e-30)[[[number or 0] for number in numbers]]
+            yield np.full((devices, 1), row), logits[[[number or 0] for number in numbers]]
 
     pool.begin_epoch(0, None if probabilities is None else predict)
     return pool
@@ -171,9 +176,11 @@ def test_cased_curriculum(slowness, half_way, end):
 
 
 @pytest.mark.parametrize("sampler", [BaseASS(), BaseASSMedian(PATCH)])
-def test_draws_do_not_depend_on_the_device_count(sampler):
-    one, two = (draws(sampler, 20, devices, probabilities=PROBABILITIES) for devices in (1, 2))
-    np.testing.assert_array_equal(one, two)
+def test_draws_depend_on_neither_the_device_count_nor_the_shelves(sampler):
+    wide = (6, 7, 5)
+    one = draws(sampler, 20, 1, probabilities=PROBABILITIES, shelves={wide: [0, 1, 2]})
+    slot, *centre = draws(sampler, 20, 2, probabilities=PROBABILITIES, shelves={SHAPE: [0], wide: [1, 2]})
+    np.testing.assert_array_equal(one, [slot, *(along + (slot == 0) for along in centre)])
 
 
 def test_dense_visits_each_subject_once_an_epoch_in_fresh_orders():
@@ -210,9 +217,9 @@ def test_dense_masks():
 
     labels = np.zeros_like(LABEL)
     labels[:, 1, 3, 0] = labels[:, 2, 1, 1] = 2
-    scans = pool_of(sampler, 1, labels=labels).resident.scans
+    resident = pool_of(sampler, 1, labels=labels).resident
     boxed = replace(sampler, mask="lesion_box")
-    mask = team(1).pmap(lambda scans: boxed.gather(scans, Draws(jnp.arange(3), None))[2])(scans)[0]
+    mask = team(1).pmap(lambda held: boxed.gather(held, Draws(jnp.arange(3), None))[2])(resident)[0]
     expected = np.zeros_like(BRAIN)
     expected[:, 1:3, 1:4, :2] = True
     np.testing.assert_array_equal(mask, expected & BRAIN)

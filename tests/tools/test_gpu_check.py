@@ -84,5 +84,5 @@ def test_the_read_back_notices_a_scan_that_is_read_in_anothers_place(monkeypatch
     settings = ("sampler.patch=4", "sampler.batch=8", "network.widths=4,")
     setup = Setup("", settings, 1, (), (32, 32, 32), 3, 1)
     assert gpu_parts.read_back(setup)
-    monkeypatch.setattr(pool, "residents", lambda *_: [0, 1, 0])
+    monkeypatch.setattr(pool, "residents", lambda *_: [[0, 1, 0]])
     assert not gpu_parts.read_back(setup)

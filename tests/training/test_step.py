@@ -155,7 +155,7 @@ def test_error_maps_are_the_networks_own():
     trainer = support.trainer(support.tiny(), 2)
     trainer.advance(3, 9)
     trainer.begin_epoch()
-    scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(trainer.pool.resident))
+    scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(trainer.pool.resident.shelves[0]))
     logits = trainer.config.network.apply(trainer.variables(), scans.image[None], 4, Mode(FORMS["plain"], jnp.float32))
     right = np.take_along_axis(np.asarray(jax.nn.softmax(logits[0])), scans.label[..., None], -1)[..., 0]
     assert relative_error(survey.acceptance, np.minimum(1.01 - right, 1)) < 0.01
@@ -177,7 +177,7 @@ def test_the_model_is_the_weights_average_and_error_maps_follow_the_regions(unet
     assert relative_error(unet.model().stages[0].variables, expected) < 1e-6 < relative_error(history[-1], expected)
 
     unet.begin_epoch()
-    scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(unet.pool.resident))
+    scans, survey = jax.tree.map(lambda array: array[1, 0], jax.device_get(unet.pool.resident.shelves[0]))
     logits = unet.config.network.apply(history[-1], scans.image[None], 3, Mode(FORMS["plain"], jnp.float32))
     truth = np.stack([np.isin(scans.label, region) for region in unet.stepper.regions], -1)
     error = np.abs(jax.nn.sigmoid(logits[0]) - truth).max(-1)
@@ -191,7 +191,7 @@ def test_averaged_weights_get_batch_statistics_of_their_own():
     )
     trainer.advance(60, 60)
     model, mode = trainer.model().stages[0], Mode(FORMS["plain"], jnp.float32, True, 0.0)
-    image = trainer.pool.resident.scans.image[0]
+    image = trainer.pool.resident.shelves[0].scans.image[0]
     _, own = jax.jit(lambda: model.network.apply(model.variables, image, 3, mode, mutable="batch_stats"))()
     assert relative_error(model.variables["batch_stats"], own) < 1e-3
 
@@ -226,7 +226,7 @@ def test_mirroring_reverses_left_and_right_in_half_of_the_patches_and_does_nothi
     trainer = support.trainer(
         support.tiny("dense_ce", "mirror=true", "sampler.batch=40", "network.widths=2,"), train=support.subjects(1)
     )
-    key, scans = jax.random.key(0), jax.device_get(trainer.pool.resident.scans)
+    key, scans = jax.random.key(0), jax.device_get(trainer.pool.resident.shelves[0].scans)
     batch = team(1).pmap(lambda held: trainer.stepper.sample(held, 1, key, Clock(key, 0, 0.0))[0])(
         trainer.pool.resident
     )

@@ -322,7 +322,7 @@ def test_a_signal_in_the_last_step_stops_the_run_and_a_finished_run_frees_its_po
     monkeypatch.setattr(Trainer, "close", lambda trainer: (close(trainer), closed.append(trainer.pool)))
     stopped(monkeypatch, 1, lambda: train_here(phantom_folder, tmp_path, *LIGHT, steps=1))
     train_here(phantom_folder, tmp_path, *LIGHT, steps=1)
-    assert closed[0].resident.scans.image.is_deleted() and (tmp_path / "model").exists()
+    assert closed[0].resident.shelves[0].scans.image.is_deleted() and (tmp_path / "model").exists()
 
 
 def test_a_run_folder_has_one_owner(phantom_folder, tmp_path):
