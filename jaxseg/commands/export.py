@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from jaxseg.errors import UserError, require
+from jaxseg.errors import UserError, extra, require
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -16,10 +16,8 @@ def main(argv: list[str] | None = None) -> int:
     require(args.out.suffix == ".onnx", f"{args.out}: --out must name a file that ends in .onnx")
 
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports its use to Microsoft.
-    try:
+    with extra("export", "export"):
         from jaxseg.inference.exported import to_onnx
-    except ModuleNotFoundError as error:
-        raise UserError(f"export needs {error.name}, from the extra `export`: pip install '.[export]'") from error
     from jaxseg import config
     from jaxseg.data.files import atomic
     from jaxseg.storage import models

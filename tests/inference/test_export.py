@@ -155,5 +155,5 @@ def test_the_extra_is_named_and_no_other_file_is_overwritten(tmp_path, monkeypat
         export.main([str(tmp_path), "--out", str(tmp_path / "weights.npz")])
     monkeypatch.delitem(sys.modules, "jaxseg.inference.exported")
     monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(UserError, match="extra `export`"):
+    with pytest.raises(UserError, match=r"jaxseg\[export\]"):
         export.main([str(tmp_path), "--out", str(tmp_path / "model.onnx")])
