@@ -20,9 +20,11 @@ def main(argv: list[str] | None = None) -> int:
         from jaxseg.inference.exported import to_onnx
     from jaxseg import config
     from jaxseg.data.files import atomic
-    from jaxseg.storage import models
+    from jaxseg.storage import models, studies
 
-    model = models.load(args.run, [config.load(name) for name in args.config])
+    run, *others = studies.members([args.run])
+    require(not others, f"{args.run} has {1 + len(others)} models, and a file holds one; export each, such as {run}")
+    model = models.load(run, [config.load(name) for name in args.config])
     try:
         contents = to_onnx(model)
     except UserError as error:

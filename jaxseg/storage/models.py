@@ -62,11 +62,13 @@ def _find(path: Path) -> Path:
     run = RunFolder(path)
     folder = next((each for each in (run.model, path, run.interim) if (each / "model.json").is_file()), None)
     if not folder:
-        begun = "its run has stored none yet, but does at each checkpoint (checkpoint_seconds)"
+        begun = "its run has stored none yet, but does after its first epoch and at each checkpoint"
         why = begun if (path / "config.json").is_file() else "is it the folder of a run, or of a study?"
         raise UserError(f"{path}: no model.json here; {why}")
     if folder == run.interim:
-        logging.getLogger("jaxseg").warning(f"{path} has not finished training, so this is its last checkpoint's model")
+        logging.getLogger("jaxseg").warning(
+            f"{path} has not finished training, so this is the model that it stored last"
+        )
     return folder
 
 

@@ -22,6 +22,8 @@ from jaxseg.storage.run_folder import RunFolder
 from jaxseg.storage.runs import WORST
 from jaxseg.training import pictures, validation
 
+_FEW = 8
+
 
 def score(segmenter: Segmenter, subjects: Sequence[Subject], cohorts: dict[str, str], folder: RunFolder) -> HeldOut:
     """Write the masks, their scores and the report's slices. Without `cohorts`, only overlaps are counted."""
@@ -64,7 +66,9 @@ def foresee_seconds(subjects: Sequence[Subject], task: Task, cohorts: dict[str, 
     labels = np.roll(np.where(usual.label == IGNORED, 0, usual.label), (2, 2, 1), (0, 1, 2))
     with tempfile.TemporaryDirectory() as folder:
         work = partial(_write_and_score, usual, labels, task, cohorts[usual.id], Path(folder))
-        seconds = min(timeit.repeat(work, number=1, repeat=2))  # The first fills tables.
+        seconds = timeit.timeit(work, number=1)
+        if len(subjects) > _FEW:  # The first time fills tables, which must not be counted for every case.
+            seconds = timeit.timeit(work, number=1)
     return seconds * len(subjects) / max(thread_count() / 2, 1)
 
 

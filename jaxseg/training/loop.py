@@ -141,6 +141,8 @@ class Loop:
             self._require_sound(bool(np.isfinite([tally.loss, tally.penalty, tally.gradient_norm]).all()))
             show(trainer.step / self._total, self._status(tally))
             if trainer.step % trainer.epoch_steps == 0 and trainer.step < self._total:
+                if trainer.step == trainer.epoch_steps:  # The first checkpoint may be minutes away.
+                    parallel.on_leader(keep)
                 self._turn_epoch(received)
         if budget and trainer.step < _LEAST_TIMED_STEPS:
             raise TooShort(

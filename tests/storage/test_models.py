@@ -40,7 +40,7 @@ def test_a_cascade_is_stored_whole(model, tmp_path):
 def test_a_cascade_does_without_a_channel_only_if_both_networks_do(model, phantom_folder, tmp_path):
     plan, _ = planner.make(Request("cascade", phantom_folder))
     models.save(replace(model, spare_channels=0), tmp_path / "locator" / "model")
-    delivered = run._deliver(replace(model, spare_channels=1), plan, RunFolder(tmp_path))
+    delivered = run._whole(replace(model, spare_channels=1), plan, RunFolder(tmp_path))
     assert [stage.crop for stage in delivered.stages] == [Crop(3000, 0), None] and delivered.spare_channels == 0
 
 
