@@ -26,8 +26,8 @@ from jaxseg.inference.onnx_graph import OPSET, Graph
 from jaxseg.models import Mode
 from jaxseg.ops import FORMS, softmax
 
-_WINDOWS = 12
-"""So many of the series hold any scan that jaxseg reads."""
+_WINDOWS = 24
+"""So many of the series reach beyond the longest side that jaxseg reads."""
 _TOLERANCE = 1e-3
 
 

@@ -17,7 +17,7 @@ from jaxseg.commands import export, predict
 from jaxseg.data import codings, nifti, phantoms, prepare, restore
 from jaxseg.data.preprocessing import Preprocessing, Window
 from jaxseg.errors import UserError
-from jaxseg.inference import onnx_graph
+from jaxseg.inference import exported, onnx_graph
 from jaxseg.inference.exported import to_onnx
 from jaxseg.inference.model import Crop, Model, Stage
 from jaxseg.inference.segmenter import Segmenter
@@ -44,7 +44,7 @@ def assert_agree(got, want):
     assert 2 * np.sum((got == want) & (want > 0)) >= 0.999 * (np.count_nonzero(got) + np.count_nonzero(want))
 
 
-def stage(network, **options):
+def stage(network, caution=0, **options):
     """With random weights, whose answers lie near a boundary between classes all over the brain."""
     rng, bare = np.random.default_rng(0), Stage(network, None, TASK.coding, "float32", **options)
 
@@ -52,7 +52,10 @@ def stage(network, **options):
         spread = 2 / np.sqrt(np.prod(leaf.shape[:-1])) if path[-1].key == "kernel" else 0.1
         return np.float32(rng.normal(path[-1].key in ("var", "scale"), spread, leaf.shape))
 
-    return replace(bare, variables=jax.tree.map_with_path(fill, variable_shapes(network, 4, bare.head.width)))
+    variables = jax.tree.map_with_path(fill, variable_shapes(network, 4, bare.head.width))
+    if caution:
+        variables["params"]["classifier"]["bias"][0] += caution
+    return replace(bare, variables=variables)
 
 
 def test_a_run_is_exported_and_the_script_gives_predicts_mask(tiny_run, phantom_folder, tmp_path, monkeypatch):
@@ -87,7 +90,7 @@ CASES = {
     "cascade": lambda: Model(
         TASK,
         (
-            stage(VNet((2,), append_channel=0), crop=Crop(5, 1), least_window=(24, 16, 24)),
+            stage(VNet((2,), append_channel=0), caution=13, crop=Crop(4, 1), least_window=(24, 16, 24)),
             stage(VNet((3, 4)), least_window=(24, 16, 24)),
         ),
     ),
@@ -104,7 +107,11 @@ def test_the_script_follows_predict_on_a_turned_scan_of_another_spacing(name, tm
         values = np.where(subject.brain, 100 * np.float32(subject.image[..., index]) + rng.uniform(500, 600), blank)
         nifti.write(path, np.pad(np.float32(values), (1, 4), constant_values=blank), affine)
     frame = prepare.Frame.of(dict(zip(TASK.channels, map(nifti.read_header, paths), strict=True)), model.task)
-    ((scan, found),) = Segmenter([model], team(1), form="plain").segment([prepare.scan_of("case", frame, model.task)])
+    mirror, notes = "sliding" in name, exported.metadata(model)
+    monkeypatch.setattr(exported, "metadata", lambda _: notes | {"mirror": mirror})
+    ((scan, found),) = Segmenter([model], team(1), mirror, form="plain").segment(
+        [prepare.scan_of("case", frame, model.task)]
+    )
 
     (tmp_path / "model.onnx").write_bytes(to_onnx(model))
     got = script(tmp_path / "model.onnx", tmp_path / "mask.nii.gz", paths, monkeypatch)
