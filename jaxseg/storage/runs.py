@@ -107,13 +107,13 @@ class Run:
         return list((slices(WORST) or slices(["worst"])).values()) if self.finished else []
 
 
-def _lengthened(plan: Record) -> str | None:
-    """The lengths that it was asked for before."""
-    lengths = (
+def _lengthened(plan: Record) -> dict[str, str]:
+    """The lengths that it was asked for before, as a setting."""
+    lengths = [
         next((f"{each[unit]:g} {unit}" for unit in ("steps", "minutes") if each[unit]), "its epochs")
         for each in plan.get("lengthened", [])
-    )
-    return " and ".join(f"after {length}" for length in lengths) or None
+    ]
+    return {"lengthened": f"after {' and '.join(lengths)}"} if lengths else {}
 
 
 def _recipe(plan: Record) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _recipe(plan: Record) -> dict[str, Any]:
     besides = {
         "steps": asked["steps"],
         "minutes": asked["minutes"],
-        "lengthened": _lengthened(plan),
+        **_lengthened(plan),
         "from": asked["origin"] and asked["origin"][:8],
         "code": (asked["config_file"] or {}) if asked["config_code"] is None else asked["config_code"],
         "data": plan["dataset"][:8],
@@ -142,5 +142,4 @@ def _settings(folder: RunFolder, plan: Record) -> dict[str, Any]:
         if config.get("locator") and (first := earlier.plan()):
             config["locator"] = config["locator"] | {"config": _settings(earlier, first)}
     cleanup = folder.cleanup(default=(plan["fitted"] or {}).get("cleanup"))
-    length |= {"lengthened": _lengthened(plan)} if _lengthened(plan) else {}
-    return records.flatten(length | config | plan["machine"] | {"cleanup": cleanup})
+    return records.flatten(length | _lengthened(plan) | config | plan["machine"] | {"cleanup": cleanup})
