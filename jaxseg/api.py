@@ -16,7 +16,8 @@ import numpy as np
 from jaxseg import config as configs
 from jaxseg.config import Config
 from jaxseg.data import codings, nifti, prepare, restore
-from jaxseg.data.cases import channel_name
+from jaxseg.data.cases import BRAIN_MASK, channel_name
+from jaxseg.data.intake import Intake
 from jaxseg.data.task import Coding, Task
 from jaxseg.devices import compile_cache, runtime, signals
 from jaxseg.devices.parallel import Team
@@ -156,12 +157,14 @@ class Predictor:
         given = {channel_name(name): volume for name, volume in channels.items()}
         require(len(given) == len(channels), f"some of {', '.join(channels)} name the same channel")
         segmenter = replace(self._segmenter, team=Team(Team.on_this_host().devices[:1]), **options)
-        task, *others = (model.task for model in segmenter.models)
+        intake = Intake(segmenter.models, allow_unfamiliar=allow_unfamiliar)
+        task = intake.task
         wanted = prepare.needed_channels(given, task, segmenter.spare_channels)
         require(given.keys() >= set(wanted), f"the model takes {', '.join(task.channels)}, but got {', '.join(given)}")
         headers = {name: _header(given[name], name, affine) for name in wanted}
         with compile_cache.borrowed(), runtime.memory_advice("predict on a device with more memory"):
-            scan = prepare.scan_of("given", prepare.Frame.of(headers, task), task, others=others)
+            mask = _header(given[BRAIN_MASK], BRAIN_MASK, affine) if BRAIN_MASK in given else None
+            scan = intake.scan("given", prepare.Frame.of(headers, task), mask=mask)
             notices = remarks.vet(scan, segmenter.models, allow_unfamiliar, "allow_unfamiliar=True")
             return *next(segmenter.segment([scan])), notices
 

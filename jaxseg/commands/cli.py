@@ -64,6 +64,11 @@ def tune_for_scans() -> None:
         if set_option(mmap_threshold, _LARGEST_REUSED_BYTES):
             set_option(trim_threshold, 2 * _LARGEST_REUSED_BYTES)
             set_option(arenas, 1)
+    # nibabel would spend a quarter of a second importing pydicom, for header extensions that jaxseg does not read.
+    modules: dict[str, Any] = sys.modules
+    if modules.setdefault("pydicom", None) is None:
+        importlib.import_module("nibabel")
+        del modules["pydicom"]
 
 
 class _Output(io.FileIO):

@@ -10,11 +10,15 @@ from jaxseg.commands import cli
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxseg predict", description=__doc__)
     add = parser.add_argument
-    add("inputs", nargs="*", type=Path, metavar="INPUT", help="a case, a folder of cases or a CSV manifest")
+    add("inputs", nargs="*", type=Path, metavar="INPUT", help="a case, a DICOM study, a folder of them or a manifest")
     add("--model", type=Path, nargs="+", action="append", required=True, metavar="RUN", help="several make an ensemble")
     add("--out", type=Path, required=True, metavar="DIR", help="gets each mask, two tables and review.html")
     add("--config", action="append", default=[], help="the config file that defines a network of your own")
     add("--labels", metavar="CODING", help="the coding to write (default: the input layout's, else the model's)")
+    add("--channel", nargs="+", action="extend", default=[], metavar="NAME=SERIES", help="choose DICOM series")
+    add("--name", help="what to call the one case's files; a DICOM study's are not named after its folder")
+    add("--brain-mask", type=Path, metavar="PATH", help="the one case's, or a folder with <case>.nii.gz for each")
+    add("--no-align", dest="align", action="store_false", help="leave channels where their headers put them")
     add("--mirror", action="store_true", help="average with the prediction for the mirrored scan")
     add("--raw", action="store_true", help="leave out the model's clean-up of small lesions")
     add("--probabilities", action="store_true", help="also write DIR/probabilities/<case>.nii.gz, a volume a class")
@@ -26,6 +30,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _arguments(argv: list[str] | None) -> argparse.Namespace:
     args = (parser := _parser()).parse_args(argv)
+    # An input may follow the series, as in `--channel t1=3 study/`.
+    args.inputs += [Path(text) for text in args.channel if "=" not in text and Path(text).exists()]
+    args.channel = [text for text in args.channel if Path(text) not in args.inputs]
     if not args.inputs:  # As in `--model RUN scans/`, where the option has taken them.
         args.inputs = [path for _, *others in args.model for path in others]
         args.model = [paths[:1] for paths in args.model]
@@ -40,6 +47,7 @@ def main(argv: list[str] | None = None) -> int:
     cli.tune_for_scans()
 
     from jaxseg.data import codings
+    from jaxseg.data.layouts.studies import describe
     from jaxseg.devices import progress, runtime, signals
     from jaxseg.devices.parallel import Team
     from jaxseg.inference.batch import Batch, find_jobs
@@ -55,10 +63,16 @@ def main(argv: list[str] | None = None) -> int:
         configs = [config.load(name) for name in args.config]
     args.model = studies.members(args.model)
     models = [stored.load(path, configs, verified=False) for path in args.model]
-    jobs, maps = find_jobs(args.inputs, models[0].task, args.labels), [kind for kind in MAPS if getattr(args, kind)]
+    options = {"assigned": args.channel, "name": args.name, "brain_mask": args.brain_mask}
+    jobs, maps = (
+        find_jobs(args.inputs, models[0].task, args.labels, **options),
+        [kind for kind in MAPS if getattr(args, kind)],
+    )
+    for case in (job.case for job in jobs.values() if job.case.series):
+        print(describe(case))
     for coding in dict.fromkeys(job.coding for job in jobs.values()):
         print(f"Labels: {codings.describe(coding)}", flush=True)
-    batch = Batch(jobs, Folder(args.out), maps, args.allow_unfamiliar)
+    batch = Batch(jobs, Folder(args.out), maps, args.allow_unfamiliar, args.align)
     cases = batch.plan(args.inputs)
 
     runtime.start()

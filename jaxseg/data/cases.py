@@ -5,8 +5,12 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxseg.data.task import Coding
+
+if TYPE_CHECKING:
+    from jaxseg.data.dicom.series import Series
 
 CHANNELS = {
     "flair": ("t2f", "t2flair"),
@@ -20,6 +24,10 @@ CHANNELS = {
 BRATS_CHANNELS = ("flair", "t1", "t1ce", "t2")
 
 CT_CHANNELS = ("ct", "ncct", "cta")
+UNSPECIFIC_CHANNELS = ("mri", "mr", "image", "scan", "zscore", "nonorm")
+"""Channels whose names do not say which sequence they are."""
+BRAIN_MASK = "brain_mask"
+"""The name under which a mask of the brain can be given beside the channels."""
 
 _PERSON = r"(?:p|pt|pat|patient|sub|subj|subject|training)[-_ ]?\d+"
 _PATIENT = re.compile(
@@ -66,6 +74,9 @@ class Case:
     """What is wrong with the set of files. It is reported when the case is used, so that others still can be."""
     label_faults: tuple[str, ...] = ()
     """The same, for what matters only where the label is needed."""
+    series: dict[str, "Series"] = field(default_factory=dict)
+    """The channels that are DICOM. Their paths only name them in messages."""
+    brain_mask: Path | None = None
 
     @property
     def volumes_per_file(self) -> int:
@@ -74,7 +85,7 @@ class Case:
     @property
     def files(self) -> tuple[Path, ...]:
         """Every input path, with both halves of a .hdr/.img pair."""
-        paths = [*self.channels.values(), *([self.label] if self.label else [])]
+        paths = [*self.channels.values(), *filter(None, (self.label, self.brain_mask))]
         halves = {".hdr": ".img", ".img": ".hdr"}
         paths += [path.with_suffix(halves[path.suffix]) for path in paths if path.suffix in halves]
         return tuple(dict.fromkeys(paths))
@@ -82,7 +93,7 @@ class Case:
     def problems(self, channels: Collection[str], *, labelled: bool) -> list[str]:
         """What can be seen to be wrong without opening a file."""
         found = [*self.faults, *(self.label_faults if labelled else ())]
-        if missing := [name for name in channels if name not in self.channels]:
+        if (self.channels or not self.faults) and (missing := [name for name in channels if name not in self.channels]):
             present = ", ".join(self.channels) or "none"
             found.append(f"no {' or '.join(missing)} channel (needed: {', '.join(channels)}; found: {present})")
         if labelled and self.label is None:

@@ -28,6 +28,9 @@ SPACING_TOLERANCE = 0.01
 _VOXELS_AT_ONCE = 2**26
 """Of a scan's channels that are read side by side."""
 
+Placed = dict[Preprocessing, dict[str, Channel]]
+"""A scan's channels on the model's grid, under each preprocessing."""
+
 _log = logging.getLogger("jaxseg")
 
 
@@ -43,6 +46,15 @@ class Frame:
     @property
     def grid(self) -> Grid:
         return self.header.grid
+
+    @property
+    def channel(self) -> str:
+        return next(name for name, header in self.headers.items() if header is self.header)
+
+    @property
+    def spacing(self) -> np.ndarray:
+        """Of the model's grid."""
+        return np.multiply(self.grid.ras.spacing, self.grid.ras.shape) / self.shape
 
     @classmethod
     def of(cls, headers: dict[str, nifti.Header], task: Task) -> "Frame":
@@ -154,6 +166,8 @@ def _is_all_lesion(subject: Subject) -> bool:
 def read_headers(case: Case, channels: Sequence[str]) -> dict[str, nifti.Header]:
     if problems := case.problems(channels, labelled=False):
         raise UserError("\n".join(problems))
+    if case.series:
+        return {name: case.series[name].header(case.channels[name]) for name in channels}
     paths = dict.fromkeys(case.channels[name] for name in channels)
     headers = {path: nifti.read_header(path, case.volumes_per_file) for path in paths}
     return {name: headers[case.channels[name]] for name in channels}
@@ -170,9 +184,8 @@ def frame_of(case: Case, task: Task, spare: int = 0) -> Frame:
     return Frame.of(read_headers(case, needed_channels(case.channels, task, spare)), task)
 
 
-def load_scan(case: Case, task: Task, spare: int = 0, others: Sequence[Task] = (), frame: Frame | None = None) -> Scan:
-    frame = frame or frame_of(case, task, spare)
-    return scan_of(case.id, frame, task, tuple(case.channels) if case.stacked else (), others)
+def load_scan(case: Case, task: Task, spare: int = 0, others: Sequence[Task] = ()) -> Scan:
+    return scan_of(case.id, frame_of(case, task, spare), task, tuple(case.channels) * case.stacked, others)
 
 
 def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (), others: Sequence[Task] = ()) -> Scan:
@@ -180,6 +193,10 @@ def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (),
 
     `others` are further tasks for `Scan.seen_by`, with the same channels and spacing. The box holds all their brains.
     """
+    return join(case_id, frame, place(case_id, frame, task, stacked, others), task)
+
+
+def place(case_id: str, frame: Frame, task: Task, stacked: Sequence[str], others: Sequence[Task]) -> Placed:
     first = next(iter(frame.headers.values()))
     nifti.tell_doubts(frame.headers.values())
     if absent := [name for name in task.channels if name not in frame.headers]:
@@ -192,18 +209,22 @@ def scan_of(case_id: str, frame: Frame, task: Task, stacked: Sequence[str] = (),
         jobs = {
             name: pool.submit(_load, frame, name, ways, volume) for name, volume in volumes if name in task.channels
         }
+    return {
+        way: {name: Channel() if name in absent else jobs[name].result()[way] for name in task.channels} for way in ways
+    }
+
+
+def join(case_id: str, frame: Frame, ways: Placed, task: Task) -> Scan:
     views = {}
-    for way in ways:
-        placed = {name: Channel() if name in absent else jobs[name].result().pop(way) for name in task.channels}
+    for way, placed in ways.items():
         if not any(channel.values.size for channel in placed.values()):
-            raise UserError(f"case {case_id} in {first.path.parent}: every channel is blank")
+            raise UserError(f"case {case_id} in {frame.header.path.parent}: every channel is blank")
         brain, box, partly_stripped = brain_of(placed, way)
         if partly_stripped:
             _log.warning(f"case {case_id}: only some channels are skull-stripped, so their brain is used for all")
         image = image_of(placed, brain, box, way)
         spacings = {name: header.grid.ras.spacing for name, header in frame.headers.items()}
-        spacing = np.multiply(frame.grid.ras.spacing, frame.grid.ras.shape) / frame.shape
-        traits = Traits.of(placed, image, brain, spacing, spacings, partly_stripped)
+        traits = Traits.of(placed, image, brain, frame.spacing, spacings, partly_stripped)
         views[way] = Scan(case_id, image, brain, frame, box, traits)
     if len(views) == 1:
         return views[task.preprocessing]
@@ -249,12 +270,17 @@ def _place(channel: Channel, frame: Frame, header: nifti.Header) -> Channel:
     matrix = frame.matrix_to(header.grid)
     if resampling.is_identity(matrix) and header.grid.ras.shape == frame.shape:
         return channel
-    box, matrix = resampling.window(matrix, channel.box, frame.shape)
-    values = resampling.tissue(channel.values, matrix, boxes.shape_of(box))
-    values, box = boxes.crop(values, box, values != 0)
+    channel = resampled(channel, matrix, frame.shape)
     grids = f"\n  {header.grid}\n  {frame.grid}"
-    if not values.size:
+    if not channel.values.size:
         raise UserError(f"{header.path}: none of its tissue lies on the grid of the case's other files:{grids}")
     if header.grid.ras.shape == frame.grid.ras.shape and not header.grid.matches(frame.grid):
         _log.warning(f"{header.path}: resampled, as it has the shape of the case's grid but lies elsewhere:{grids}")
+    return channel
+
+
+def resampled(channel: Channel, matrix: np.ndarray, shape: tuple[int, ...]) -> Channel:
+    box, matrix = resampling.window(matrix, channel.box, shape)
+    values = resampling.tissue(channel.values, matrix, boxes.shape_of(box))
+    values, box = boxes.crop(values, box, values != 0)
     return replace(channel, values=values, box=box)

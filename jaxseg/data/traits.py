@@ -16,7 +16,7 @@ _KINDS = {
     "brain": "skull-stripped brains",
     "block": "blocks of tissue without a background",
 }
-_HUMAN_BRAIN_ML = 700, 2100
+HUMAN_BRAIN_ML = 700, 2100
 """The upper end allows for a loose strip, or a brain enlarged to a template's size."""
 _RARE = 0.05
 """What fewer of the training scans show, a model has not learnt."""
@@ -146,13 +146,8 @@ class Profile:
                 return f"its {given.name} channel is not in Hounsfield units, and the model was trained on CT"
         trained = f"the model was trained on {' and '.join(_KINDS[kind] for kind in self.kinds)}"
         largest = self.millilitres[1]
-        if self.kinds == ("brain",):
-            if traits.kind.startswith("head"):
-                sign = "a skull and scalp" if traits.kind == "head" else "noise where the background should be blank"
-                return f"it is not skull-stripped (it has {sign}), and {trained}; strip it first"
-            if largest > _HUMAN_BRAIN_ML[0] and traits.millilitres > max(_HUMAN_BRAIN_ML[1], 1.2 * largest):
-                size = f"{traits.millilitres:,.0f} ml of tissue, more than any brain"
-                return f"it is not skull-stripped (it has {size}), and {trained}; strip it first"
+        if self.kinds == ("brain",) and (sign := self.sign_of_skull(traits)):
+            return f"it is not skull-stripped (it has {sign}), and {trained}; strip it first"
         # Air counts in a scan's mean and variance, and a blank background does not.
         if self.kinds == ("head in air",) and traits.kind in ("brain", "head") and traits.fill < anatomy.FILLED:
             done = "it is skull-stripped" if traits.kind == "brain" else "the air around its head is blanked"
@@ -162,6 +157,16 @@ class Profile:
         if self.kinds[:1] == ("block",) and traits.kind != "block" and traits.millilitres > 8 * largest:
             return f"it holds {traits.millilitres:,.0f} ml, and {trained} of {_span(self.millilitres)} ml; crop it"
         return None
+
+    def sign_of_skull(self, traits: Traits) -> str | None:
+        """What shows a scan to be more than the stripped brains that this describes."""
+        if traits.kind.startswith("head"):
+            return "a skull and scalp" if traits.kind == "head" else "noise where the background should be blank"
+        largest, whole = self.millilitres[1], traits.fill * float(np.prod(traits.extent)) / 1000
+        # A head whose scalp is dark in most channels has little tissue, but its outline is larger than any halo's.
+        size = max(traits.millilitres, whole / 1.25)
+        too_large = largest > HUMAN_BRAIN_ML[0] and size > max(HUMAN_BRAIN_ML[1], 1.2 * largest)
+        return f"{size:,.0f} ml of tissue, more than any brain" if too_large else None
 
     def doubts(self, traits: Traits) -> list[str]:
         """How a scan differs from the training scans, where the result may still be right."""
@@ -199,7 +204,7 @@ def doubts_without_profile(traits: Traits, window: Sequence[int] | None, spacing
             "and 0 HU is never labelled; a model that is trained with this release scales CT as CT"
         ]
     held = np.multiply(window or (0, 0, 0), spacing)
-    head = traits.kind.startswith("head") or traits.millilitres > _HUMAN_BRAIN_ML[1]
+    head = traits.kind.startswith("head") or traits.millilitres > HUMAN_BRAIN_ML[1]
     if not head or not np.any(traits.extent > held):
         return []
     size = f" of {_sides(traits.extent)} mm, and the training scans fitted in {_sides(held)} mm" if window else ""

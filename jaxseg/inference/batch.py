@@ -8,14 +8,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy
 
 from jaxseg.data import codings, nifti, prepare, restore
 from jaxseg.data.cases import Case
+from jaxseg.data.dicom import seg
 from jaxseg.data.files import cores
-from jaxseg.data.layouts import find_inputs
+from jaxseg.data.intake import Intake
+from jaxseg.data.layouts import inputs
 from jaxseg.data.task import Coding, Task
 from jaxseg.devices import runtime
 from jaxseg.errors import UserError, require
@@ -36,9 +39,9 @@ class Job:
     coding: Coding
 
 
-def find_jobs(inputs: Sequence[Path], task: Task, labels: str | None) -> dict[str, Job]:
-    """The cases by id, and the coding to write for each."""
-    datasets = [find_inputs(path, task, labels) for path in inputs]
+def find_jobs(paths: Sequence[Path], task: Task, labels: str | None, **options: Any) -> dict[str, Job]:
+    """The cases by id, and the coding to write for each. `options` are those of `inputs.Options`."""
+    datasets = inputs.find(paths, task, inputs.Options(labels, **options))
     jobs = [Job(case, dataset.coding or task.coding) for dataset in datasets for case in dataset.cases]
     twice = [name for name, count in Counter(job.case.id.casefold() for job in jobs).items() if count > 1]
     require(
@@ -55,6 +58,7 @@ class Batch:
     folder: Folder
     maps: Sequence[str] = ()
     allow_unfamiliar: bool = False
+    align: bool = True
     written: list[str] = field(default_factory=list, init=False)
     kept: list[str] = field(default_factory=list, init=False)
     errors: list[str] = field(default_factory=list, init=False)
@@ -148,12 +152,13 @@ class Batch:
     def _read(
         self, cases: Sequence[Case], segmenter: Segmenter, readers: ThreadPoolExecutor, room: int
     ) -> Iterator[prepare.Scan]:
-        task, *others = (model.task for model in segmenter.models)
+        intake = Intake(segmenter.models, self.align, self.allow_unfamiliar)
         spare, ahead = segmenter.spare_channels, cores() + len(segmenter.team)
         waiting: deque[tuple[str, Future[prepare.Scan], int]] = deque()
 
         def load(case: Case, frame: prepare.Frame) -> prepare.Scan:
-            scan = prepare.load_scan(case, task, spare, others, frame)
+            mask = nifti.read_header(case.brain_mask) if case.brain_mask else None
+            scan = intake.scan(case.id, frame, tuple(case.channels) * case.stacked, mask)
             self.notices[case.id] = remarks.vet(scan, segmenter.models, self.allow_unfamiliar, "--allow-unfamiliar")
             self.trained_on[case.id] = remarks.trained_on(scan, case.patient, segmenter.models)
             return scan
@@ -164,7 +169,7 @@ class Batch:
 
         for case in cases:
             with self._attempt(case.id):
-                voxels = math.prod((frame := prepare.frame_of(case, task, spare)).shape)
+                voxels = math.prod((frame := prepare.frame_of(case, intake.task, spare)).shape)
                 while waiting and (len(waiting) > ahead or voxels + sum(size for *_, size in waiting) > room):
                     yield from oldest()
                 waiting.append((case.id, readers.submit(load, case, frame), voxels))
@@ -178,6 +183,11 @@ class Batch:
         found["views"] = findings.views(scan, segmentation, found, classes, task)
         note = {"trained_on": self.trained_on[scan.id]} | findings.note(found)
         checksum = self.folder.put_mask(scan.id, codings.encode(classes, coding), like, coding, note, found)
+        if series := self.jobs[scan.id].case.series.get(scan.frame.channel):
+            try:
+                seg.write(self.folder.seg_path(scan.id), classes, coding, series)
+            except UserError as error:
+                self.errors.append(str(error))
         for kind in self.maps:
             assert segmentation.probabilities is not None
             try:

@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxseg.data import codings, nifti
 from jaxseg.data.cases import nifti_stem
+from jaxseg.data.dicom import seg
 from jaxseg.data.files import atomic
 from jaxseg.data.task import Coding
 from jaxseg.errors import UserError, require
@@ -63,6 +64,9 @@ class Folder:
 
     def path(self, case_id: str, kind: str = "") -> Path:
         return self.root / kind / f"{case_id}.nii.gz"
+
+    def seg_path(self, case_id: str) -> Path:
+        return self.root / f"{case_id}.seg.dcm"
 
     def masks(self, case_id: str) -> list[File]:
         """The one that counts comes first. An editor may have saved it without compression."""
@@ -179,6 +183,7 @@ class Folder:
         for path in (self.path(case_id, kind) for kind in MAPS):
             if path.exists():
                 _discard(stamps.examine(path, is_mask=False))
+        seg.discard(self.seg_path(case_id))
         if self._record_path(case_id).exists() or self.path(case_id).exists():
             self._withdraw_summaries()
 

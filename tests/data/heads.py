@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import nibabel as nib
 import numpy as np
 from scipy import ndimage
+from scipy.spatial.transform import Rotation
 
 from jaxseg.data import nifti, phantoms, prepare
 from jaxseg.data.preprocessing import Preprocessing
@@ -52,3 +54,27 @@ def scan(channels, preprocessing=None, spacing=(1.0, 1.0, 1.0), others=()):
     own = task(channels, preprocessing, spacing)
     headers = {name: nifti.header_in_memory(array, np.diag([*spacing, 1]), name) for name, array in channels.items()}
     return prepare.scan_of("x", prepare.Frame.of(headers, own), own, others=others)
+
+
+def skulled(channels, bone, scalp, seed=0):
+    """Stripped channels by name, inside that many voxels of bone and of scalp, in noisy air. Also their brain."""
+    inside = ndimage.binary_fill_holes(np.any([channel != 0 for channel in channels.values()], 0))
+    depth = ndimage.distance_transform_edt(~inside)
+    shells = np.select([depth <= bone, depth <= bone + scalp], [0.1, 1.5], 0)
+    return {
+        name: np.where(inside, channel, abs(noisy(shells, 0.02, seed + k)) * np.median(channel[inside]))
+        for k, (name, channel) in enumerate(channels.items())
+    }, inside
+
+
+def moved(array, shift, degrees):
+    """Turned about its middle, and shifted by voxels."""
+    turn, middle = Rotation.from_rotvec(degrees, degrees=True).as_matrix(), np.array(array.shape) / 2
+    return ndimage.affine_transform(array.astype(np.float32), turn, middle - turn @ middle + shift, order=1)
+
+
+def phantom(folder, margin):
+    """The channels of the phantom in `folder` with a blank margin, its labels, and their affine."""
+    images = {path.name[12:-7]: nib.load(path) for path in sorted(folder.iterdir())}
+    arrays = {name: np.pad(image.dataobj, margin) for name, image in images.items()}
+    return arrays, arrays.pop("seg"), images["seg"].affine

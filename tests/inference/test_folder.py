@@ -323,12 +323,12 @@ def test_other_peoples_maps_and_damaged_masks_stay(predict, out):
     assert theirs.items() <= contents(out).items()
 
 
-@pytest.mark.parametrize(("module", "step"), [(prepare, "load_scan"), (restore, "probabilities_on_grid")])
+@pytest.mark.parametrize(("module", "step"), [(prepare, "place"), (restore, "probabilities_on_grid")])
 def test_a_case_that_runs_out_of_memory_fails_alone(predict, out, monkeypatch, module, step):
     real = getattr(module, step)
 
     def hungry(*arguments, **options):
-        if any(getattr(argument, "id", None) == A for argument in arguments):
+        if any(str(getattr(argument, "id", argument)) == A for argument in arguments):
             raise MemoryError
         return real(*arguments, **options)
 
@@ -348,7 +348,7 @@ def test_the_note_says_whether_any_member_was_trained_on_the_case(predict, out):
 
 
 def test_a_scan_that_any_member_objects_to_is_refused_unless_allowed(predict, out, caplog):
-    profile = SimpleNamespace(objection=lambda _: "it has a skull", doubts=lambda _: ["its slices are thick"])
+    profile = SimpleNamespace(kinds=(), objection=lambda _: "it has a skull", doubts=lambda _: ["its slices are thick"])
     network = Network(models=(MODEL, replace(MODEL, profile=profile)))
     (error,) = predict([A], network).errors
     assert A in error and "a skull" in error and not contents(out)
@@ -356,9 +356,9 @@ def test_a_scan_that_any_member_objects_to_is_refused_unless_allowed(predict, ou
 
 
 def test_a_model_without_a_profile_remarks_on_a_whole_head(predict, monkeypatch, caplog):
-    load = prepare.load_scan
+    load = prepare.join
     head = Traits(kind="head", extent=(180.0, 230.0, 210.0))
-    monkeypatch.setattr(prepare, "load_scan", lambda *given, **named: replace(load(*given, **named), traits=head))
+    monkeypatch.setattr(prepare, "join", lambda *given, **named: replace(load(*given, **named), traits=head))
     assert predict([A]).written and "whole head" in caplog.text
 
 

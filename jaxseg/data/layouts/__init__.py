@@ -38,7 +38,10 @@ def find_inputs(path: Path, task: Task, coding: str | None = None) -> Dataset:
     if not any(name in case.channels for case in dataset.cases for name in task.channels):
         found = f"the scans here are {', '.join(dataset.channels)}" if dataset.channels else "no scan here is named so"
         raise loose.no_inputs(path, task, found)
+    return with_output_coding(dataset, task, coding)
 
+
+def with_output_coding(dataset: Dataset, task: Task, coding: str | None) -> Dataset:
     # The end of a file's name is no ground to leave the model's coding, and nor is a guess that was wrong in training.
     chosen = codings.named(coding) if coding else dataset.coding or identify.by_ids(dataset)
     fits = chosen and chosen.classes == task.coding.classes

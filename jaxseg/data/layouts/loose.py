@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxseg.data import nifti
-from jaxseg.data.cases import Case, Dataset, in_model_order, scan_stem
+from jaxseg.data.cases import UNSPECIFIC_CHANNELS, Case, Dataset, in_model_order, scan_stem
 from jaxseg.data.layouts import folders, nnunet
 from jaxseg.data.layouts.listing import LABEL, gather, is_segmentation, niftis_in
 from jaxseg.data.task import Task
@@ -16,8 +16,6 @@ from jaxseg.errors import UserError
 
 _NUMBERED = re.compile(r"(.+)_(\d{4})")
 _MASK = re.compile(r"(.*[_-])?(seg|dseg|gtv|gt|msk|\w*mask|labels?|roi|truth)", re.IGNORECASE)
-_UNSPECIFIC = ("mri", "mr", "image", "scan", "zscore", "nonorm")
-"""Channels whose names do not say which sequence they are."""
 
 _log = logging.getLogger("jaxseg")
 
@@ -42,7 +40,7 @@ def one_file(path: Path, task: Task) -> Case:
     case_id, role = (None, LABEL) if is_segmentation(path) else folders.split_name(stem, task.channels)
     if role == channel:
         return gather(case_id or path.parent.name, [(channel, path)])
-    if role and (role == LABEL or channel not in _UNSPECIFIC):
+    if role and (role == LABEL or channel not in UNSPECIFIC_CHANNELS):
         raise no_inputs(path, task, f"this is named as a {role}")
     return gather(stem.removesuffix("_0000"), [(channel, path)])
 
@@ -51,7 +49,7 @@ def extend(dataset: Dataset, folder: Path, task: Task) -> Dataset:
     """With the scans that no layout took. Other folders may hold anything, so only a case's own is looked into."""
     named = [case for case in dataset.cases if case.channels]
     channel, *further = task.channels
-    if not further and channel in _UNSPECIFIC and len(dataset.channels) == 1:
+    if not further and channel in UNSPECIFIC_CHANNELS and len(dataset.channels) == 1:
         named = [replace(case, channels=dict.fromkeys(task.channels, case.files[0])) for case in named]
     stems = niftis_in(folder) | {
         path: stem
@@ -70,7 +68,7 @@ def extend(dataset: Dataset, folder: Path, task: Task) -> Dataset:
         )
     elif plain:
         found = [gather(stems[path], [(channel, path)]) for path in plain]
-    cases = (*named, *found) if found or channel in _UNSPECIFIC else dataset.cases
+    cases = (*named, *found) if found or channel in UNSPECIFIC_CHANNELS else dataset.cases
     return replace(dataset, cases=cases, channels=in_model_order(name for case in cases for name in case.channels))
 
 
