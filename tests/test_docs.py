@@ -11,9 +11,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from nibabel import Nifti1Image
 
 from jaxseg import __main__ as commands
 from jaxseg import config
+from jaxseg.data import phantoms
+from tests.data import dicoms, heads
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,7 +44,11 @@ def test_the_tutorial_and_the_notebook(tmp_path):
     }
     for written, short in lengths.items():
         script = script.replace(written, f"{short} --set {' '.join(SMALL)}")
+    phantoms.write(tmp_path / "source", 1, seed=20)
+    channels, _, affine = heads.phantom(tmp_path / "source/phantom_020", 8)
+    dicoms.study(tmp_path / "export", {k: Nifti1Image(v, affine) for k, v in heads.skulled(channels, 2, 2)[0].items()})
     said = shell(script, tmp_path)
+    assert 't1ce: series 4 "T1post"' in said and len(list(tmp_path.glob("result/*.seg.dcm"))) == 1
     assert "predictions minus quick, paired by case" in said and (tmp_path / "runs/fold0/finished_at_100").exists()
     assert len(list(tmp_path.glob("study/quick/held_out/*.nii.gz"))) == 10
     assert zipfile.ZipFile(tmp_path / "submission.zip").namelist() == [f"phantom_{n:03d}.nii.gz" for n in (10, 11, 12)]

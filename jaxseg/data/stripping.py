@@ -47,7 +47,7 @@ def brain(channels: Mapping[str, Volume]) -> Mask:
         found = _largest(_opened(scipy.ndimage.binary_fill_holes(found), 4))
         require(found.any(), "nothing in it looks like a brain")
     found = _with_rim(found, even, scalp)
-    found = _with_dents(_with_lesions(_filled(_eroded(_dilated(found, 8), 8)), even)) & ~scalp
+    found = _with_dents(_with_lesions(_filled(_eroded(_dilated(found, 8), 8)), even), found) & ~scalp
     found = _largest(_smooth(found, 3) > 0.47)
     _check(found, tissue)
     return found
@@ -128,10 +128,10 @@ def _with_rim(brain: Mask, channels: Mapping[str, Volume], scalp: Mask) -> Mask:
     return scipy.ndimage.binary_dilation(brain, iterations=4, mask=fluid & ~fat & ~scalp)
 
 
-def _with_dents(brain: Mask) -> Mask:
+def _with_dents(brain: Mask, healthy: Mask) -> Mask:
     """A brain is convex but for its underside, so a deep dent anywhere else is a lesion."""
     upper = np.arange(brain.shape[2]) > np.nonzero(brain)[2].mean()
-    dents = _hull(_opened(brain, 8)) & ~brain & (upper | np.logical_or.accumulate(brain, 2))
+    dents = _hull(_opened(brain, 8)) & ~healthy & (upper | np.logical_or.accumulate(brain, 2))
     dents &= _dilated(cores := _eroded(dents, 4), 8)
     return brain | dents | _dilated(_eroded(cores, 2), 10)  # The hull is flat over a wide dent, and the skull is not.
 
