@@ -111,6 +111,8 @@ def test_a_real_enhanced_header_lies_where_dcm2niix_puts_it(tmp_path):
 
 def test_strays_copies_and_a_localiser_within_the_series(tmp_path):
     files = dicoms.slices(VOLUME, AFFINE, "T1", 1)
+    for index, file in enumerate(files):
+        file.EchoTime = 12 + 0.2 * (index % 2)
     scout = dicoms.slices(
         VOLUME[..., :1], AFFINE[:, [2, 1, 0, 3]], "T1", 1, SeriesInstanceUID=files[0].SeriesInstanceUID
     )
@@ -249,6 +251,15 @@ def test_several_studies_and_the_folders_of_one(tmp_path):
     assert [case.id for case in cases(*(tmp_path / "split").iterdir())] == [found[3].id]
     with pytest.raises(UserError, match="for one case"):
         cases(tmp_path, name="x")
+
+
+def test_anonymous_studies_of_one_series_stay_apart_and_a_missing_channel_is_told(tmp_path, caplog):
+    for number in range(2):
+        write(tmp_path, "T1", StudyInstanceUID=f"1.{number}")
+    assert [numbers(case) for case in cases(tmp_path, channels=("t1", "t2"))] == [["1"], ["1"]]
+    assert "no series is t2; --channel t2=SERIES" in caplog.text
+    with pytest.raises(UserError, match="--channel flair=SERIES --channel t1ce=SERIES --channel t2=SERIES"):
+        cases(tmp_path)
 
 
 def test_the_extra_is_named(tmp_path, monkeypatch):

@@ -12,18 +12,24 @@ from jaxseg.errors import UserError
 ABSENT = "none"
 """What the user gives for a channel that the study lacks."""
 
+_MOST_LISTED = 60
 _THIN_MM = 2.0
 _SLAB = 0.6
 """A series with less than this share of the others' depth shows only a part of the brain."""
 
 
 def choose(study: Sequence[Series], channels: Sequence[str], asked: Mapping[str, str]) -> dict[str, Series]:
-    """A channel is left out if nothing could be it. The error for a doubtful one lists the series."""
+    """One channel is left out if nothing could be it. The error for a doubtful one lists the series."""
     try:
         return _choose(study, channels, asked)
     except UserError as error:
-        lines = (f"\n  {series}: {sequences.sequence(series)}" for series in study)
-        raise UserError(f"{error}. The study has:{''.join(lines)}") from None
+        raise UserError(f"{error}. {listing(study)}") from None
+
+
+def listing(study: Sequence[Series]) -> str:
+    shown = study if len(study) <= _MOST_LISTED else sorted(study, key=lambda one: -len(one.slices))[:_MOST_LISTED]
+    lines = (f"\n  {series}: {sequences.sequence(series)}" for series in shown)
+    return f"The study has {len(study)} series:{''.join(lines)}"
 
 
 def _choose(study: Sequence[Series], channels: Sequence[str], asked: Mapping[str, str]) -> dict[str, Series]:
@@ -41,7 +47,8 @@ def _choose(study: Sequence[Series], channels: Sequence[str], asked: Mapping[str
             doubts[name] = f"series {best[0].number} could be {name}, but {doubt}"
         elif not best:
             like = (UNKNOWN, "t1", "t1ce") if name in ("t1", "t1ce") else (UNKNOWN,)
-            if not chosen or any(sequences.sequence(one) in like and one not in chosen.values() for one in free):
+            spare = any(sequences.sequence(one) in like and one not in chosen.values() for one in free)
+            if spare or not chosen or sum(not others for others in ranked.values()) > 1:
                 doubts[name] = f"no series is plainly {name}"
     if doubts:
         flags = " ".join(f"--channel {name}=SERIES" for name in doubts)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import jaxseg
+from jaxseg.data.colours import class_colour
 from jaxseg.data.dicom.series import Series, library
 from jaxseg.data.files import atomic
 from jaxseg.data.task import Coding
@@ -86,6 +87,7 @@ def _segment(highdicom: Any, number: int, name: str) -> Any:
         segment_label=name.replace("\\", "/")[:64],
         segmented_property_category=code("49755003", "SCT", "Morphologically abnormal structure"),
         segmented_property_type=code("52988006", "SCT", "Lesion"),
+        display_color=highdicom.color.CIELabColor.from_rgb(*bytes.fromhex(class_colour(number)[1:])),
         algorithm_type="AUTOMATIC",
         algorithm_identification=highdicom.AlgorithmIdentificationSequence(
             _MAKER, code("123110", "DCM", "Artificial Intelligence"), jaxseg.__version__

@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
+import math
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -44,8 +45,9 @@ class Study:
 @dataclass(frozen=True)
 class _Visit:
     study: str
-    patient: str
+    """Its identifier and the patient's."""
     day: str
+    """The patient and the date."""
 
 
 def is_dicom(path: Path) -> bool:
@@ -61,39 +63,39 @@ def is_dicom(path: Path) -> bool:
 def studies(paths: Iterable[Path]) -> list[Study]:
     """Files that hold no slice of a scan are passed over: DICOMDIR, reports, screenshots and segmentations."""
     visits: dict[str, _Visit] = {}
-    stacks: dict[Acquisition, list[tuple[Series, dict[Any, Slice]]]] = defaultdict(list)
+    stacks: dict[str, list[tuple[Series, dict[object, Slice]]]] = defaultdict(list)
     for path in paths:
-        try:
-            for visit, one, identity in _slices_in(path):
-                visits.setdefault(one.acquisition.uid, visit)
-                planes = stacks[one.acquisition]
-                stack = next((own for first, own in planes if _parallel(first, one)), None)
-                if stack is None:
-                    planes.append((one, stack := {}))
-                stack.setdefault(identity, one.slices[0])
-        except UserError as error:
-            if isinstance(error.__cause__, ImportError):
-                raise
-            logging.getLogger("jaxseg").warning(str(error))
+        for visit, one, identity in _slices_in(path):
+            visits.setdefault(uid := one.acquisition.uid, visit)
+            stack = next((own for first, own in stacks[uid] if _of_one_volume(first, one)), None)
+            if stack is None:
+                stacks[uid].append((one, stack := {}))
+            stack.setdefault(identity, one.slices[0])
 
+    grouped: dict[str, list[str]] = defaultdict(list)
+    for uid, visit in visits.items():
+        grouped[visit.study].append(uid)
     # Some converters make a study of each series.
-    sizes = Counter(visits.values())
-    shared = {(visit.patient, visit.day) for visit, size in sizes.items() if size > 1}
-    grouped: dict[object, list[Series]] = defaultdict(list)
-    for first, stack in (pair for planes in stacks.values() for pair in planes):
-        visit = visits[first.acquisition.uid]
-        key = visit if (visit.patient, visit.day) in shared else (visit.patient, visit.day)
-        grouped[key].append(replace(first, slices=tuple(stack.values())))
+    lone: dict[str, list[str]] = defaultdict(list)
+    for study, (uid, *others) in grouped.items():
+        lone[visits[uid].day] += [] if others else [study]
+    for first, *rest in map(sorted, filter(None, lone.values())):
+        if len({stacks[grouped[study][0]][0][0].description for study in (first, *rest)}) > len(rest):
+            grouped[first] += [uid for study in rest for uid in grouped.pop(study)]
+
     found = []
-    for series in grouped.values():
-        source = min(f"{visits[uid].study} {visits[uid].patient}" for uid in {one.acquisition.uid for one in series})
-        folder = Path(os.path.commonpath([one.path.parent for each in series for one in each.slices]))
-        found.append(Study(f"study_{hashlib.sha256(source.encode()).hexdigest()[:10]}", folder, _numbered(series)))
+    for study, uids in grouped.items():
+        series = [replace(head, slices=tuple(stack.values())) for uid in uids for head, stack in stacks[uid]]
+        folder = Path(os.path.commonpath([one.path.absolute().parent for each in series for one in each.slices]))
+        found.append(Study(f"study_{hashlib.sha256(study.encode()).hexdigest()[:10]}", folder, _numbered(series)))
     return sorted(found, key=lambda study: (study.folder, study.id))
 
 
-def _parallel(first: Series, second: Series) -> bool:
-    return max(abs(a - b) for a, b in zip(first.axes, second.axes, strict=True)) < 2e-3 * max(map(abs, first.axes))
+def _of_one_volume(first: Series, second: Series) -> bool:
+    """The echo time can differ a little between the acquisitions of one stack."""
+    one, other = first.acquisition, second.acquisition
+    parallel = abs(np.subtract(first.axes, second.axes)).max() < 2e-3 * max(map(abs, first.axes))
+    return parallel and math.isclose(one.echo, other.echo, rel_tol=0.05) and replace(one, echo=other.echo) == other
 
 
 def _numbered(series: list[Series]) -> tuple[Series, ...]:
@@ -110,25 +112,32 @@ def _numbered(series: list[Series]) -> tuple[Series, ...]:
     )
 
 
-def _slices_in(path: Path) -> Iterator[tuple[_Visit, Series, object]]:
+def _slices_in(path: Path) -> list[tuple[_Visit, Series, object]]:
     """Each as a series of one slice, with what its copies would share."""
     with extra("clinical", f"{path.parent}: reading DICOM"):
         import pydicom
 
-    with library(f"{path}: skipped, as it cannot be read"):
-        file = pydicom.dcmread(path, stop_before_pixels=True, force=True)
-        if "Rows" not in file or file.get("SamplesPerPixel", 1) != 1 or file.get("Modality") in ("SEG", "RTDOSE"):
-            return
-        patient = f"{file.get('PatientID', '')} {file.get('PatientName', '')}"
-        visit = _Visit(str(file.get("StudyInstanceUID")), patient, str(file.get("StudyDate")))
-        shared = [*file.get("SharedFunctionalGroupsSequence", ()), *file.get("ContrastBolusAgentSequence", ())]
-        for frame, own in enumerate(file.get("PerFrameFunctionalGroupsSequence") or [None]):
-            tags = _Tags([*_macros(own), *(macro for group in shared for macro in _macros(group)), file])
-            if tags.get("ImagePositionPatient") and tags.get("ImageOrientationPatient") and tags.get("PixelSpacing"):
-                one = _slice(path, frame, tags)
-                # An archive may give a copy a new identifier, but not a new place in its series.
-                copy = tags.text("InstanceNumber") or tags.text("SOPInstanceUID"), frame, tags.text("AcquisitionTime")
-                yield visit, one, (one.slices[0].position, copy)
+    try:
+        with library(f"{path}: skipped, as it cannot be read"):
+            return list(_frames(path, pydicom.dcmread(path, stop_before_pixels=True, force=True)))
+    except UserError as error:
+        logging.getLogger("jaxseg").warning(str(error))
+    return []
+
+
+def _frames(path: Path, file: Any) -> Iterator[tuple[_Visit, Series, object]]:
+    if "Rows" not in file or file.get("SamplesPerPixel", 1) != 1 or file.get("Modality") in ("SEG", "RTDOSE"):
+        return
+    study, patient, name, day = map(file.get, ("StudyInstanceUID", "PatientID", "PatientName", "StudyDate"))
+    visit = _Visit(f"{study or path.parent} {patient}", f"{patient} {name} {day}")
+    shared = [*file.get("SharedFunctionalGroupsSequence", ()), *file.get("ContrastBolusAgentSequence", ())]
+    for frame, own in enumerate(file.get("PerFrameFunctionalGroupsSequence") or [None]):
+        tags = _Tags([*_macros(own), *(macro for group in shared for macro in _macros(group)), file])
+        if tags.get("ImagePositionPatient") and tags.get("ImageOrientationPatient") and tags.get("PixelSpacing"):
+            one = _slice(path, frame, tags)
+            # An archive may give a copy a new identifier, but not a new place in its series.
+            copy = tags.text("InstanceNumber") or tags.text("SOPInstanceUID"), frame, tags.text("AcquisitionTime")
+            yield visit, one, (one.slices[0].position, copy)
 
 
 def _macros(group: Any) -> list[Any]:

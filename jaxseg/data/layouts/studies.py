@@ -1,5 +1,6 @@
 """DICOM studies to predict: a case for each, wherever its files lie."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -30,6 +31,9 @@ def _case(study: sorting.Study, channels: Sequence[str], asked: Mapping[str, str
         chosen = choice.choose(study.series, channels, asked)
     except UserError as error:
         return Case(study.id, study.id, {}, faults=(f"{study.folder}: {error}",))
+    for name in set(channels) - {*chosen, *asked}:
+        advice = f"no series is {name}; --channel {name}=SERIES names one"
+        logging.getLogger("jaxseg").warning(f"{study.folder}: {advice}. {choice.listing(study.series)}")
     names = {name: study.folder / f"series {series.number}" for name, series in chosen.items()}
     return Case(study.id, study.id, names, series=chosen)
 
