@@ -148,17 +148,20 @@ def test_missing_uneven_and_damaged_slices(tmp_path, caplog):
 
 DESCRIBED = {
     "t1ce": "T1post; AX T1 +C; T1+C; t1_mprage_sag_p2_iso_KM; Ax T1 FSPGR POST; T1 AX POST GAD; sT1W_3D_TFE Gd; T1ce; "
-    "T1 C+; +C Ax T1 FLAIR; T1W_SE_CE; MP RAGE AXIAL POST; AX T1 W/ CONTRAST; T1GD; PostContrast T1; T1 post op +C",
+    "T1 C+; +C Ax T1 FLAIR; T1W_SE_CE; MP RAGE AXIAL POST; AX T1 W/ CONTRAST; T1GD; PostContrast T1; T1 post op +C; "
+    "AX 3D T1 STEALTH POST; T1 POST W/O FS; BRAIN W/WO T1 POST; T1 +C pre-SRS; T1 mdc; CET1; T1 +K",
     "t1": "T1pre_reg; AX T1; Sag T1 FLAIR; t1_tirm_tra_dark-fluid; MPRAGE; T1 PRE GAD; T1 pre-contrast; "
     "T1 W/O CONTRAST; T1 non-contrast; AX T1 -C; T1 post-op; t1_fl2d_tra; 3D BRAVO; T1 C-; t1_se_cor; "
-    "T1 posterior fossa; T1 precontrast",
+    "T1 posterior fossa; T1 precontrast; 3D T1 TFE; 3DT1; T1 non-enhanced; T1 vor KM; T1 -Gd; T1 no IV contrast; "
+    "T1 post-biopsy",
     "flair": "FLAIR_reg; Ax T2 FLAIR; t2_tirm_tra_dark-fluid; t2_spc_da-fl_sag; AX FLAIR +C; 3D_Brain_VIEW_FLAIR_SHC",
     "t2": "T2_reg; AX T2 PROPELLER; t2_tse_tra_512; T2W_TSE; AX FRFSE T2 POST",
     "dwi": "Ax DWI; ep2d_diff_3scan_trace_TRACEW",
     "adc": "ADC_reg; ep2d_diff_ADC; Apparent Diffusion Coefficient (mm2/s)",
     "other": "dT1; Mask_Tumor; MaskTumor; nRCBV_reg; nCBF_reg; 3-Plane Loc; AAHead_Scout; T1 +C SUB; Ax T2* GRE; SWI; "
-    "t2_fl2d_tra_hemo; T2W_FFE; T1 DCE; ep2d_perf; TOF_3D; T1 map; COR T2 STIR; SAG T1 C-SPINE; PD",
-    "unknown": "; Series 4; AX POST",
+    "t2_fl2d_tra_hemo; T2W_FFE; T1 DCE; ep2d_perf; TOF_3D; T1 map; COR T2 STIR; SAG T1 C-SPINE; PD; "
+    "AX T2 GRAD; SAG T2 CERVICAL",
+    "unknown": "; Series 4; AX POST; T1post-T1pre; COR T1 ORBITS +C",
 }
 
 
@@ -177,6 +180,8 @@ def test_descriptions_and_tags(tmp_path):
         ("t1", timed(2300, 3, 900)),
         ("t1ce", timed(500, 12, technique="SE", contrast=True)),
         ("t1", timed(500, 12, description="T1pre_reg", contrast=True)),
+        ("t1", timed(500, 12, description="T1prereg", contrast=True)),
+        ("other", timed(800, 20, description="AX T2 GE", technique="GR")),
         ("flair", timed(2300, 3, 900, description="FLAIR_reg")),
         ("other", timed(4000, 100, technique="EP")),
         ("other", timed(3000, 15, description="pd+t2_tse_tra")),

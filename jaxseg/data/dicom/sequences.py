@@ -15,29 +15,33 @@ def _words(*patterns: str) -> re.Pattern[str]:
 
 
 _OTHER = _words(
-    r"loc\w*|\w*scout|survey|cal|calib\w*|screen ?save|\w*spine|neck|mip|minip",
-    r"sub|subtr\w*|d ?t1|delta|ratio|\w*mask|seg|segmentation|roi|label|phase|pha|t[12] ?map\w*|fa",
+    r"loc\w*|\w*scout|survey|cal|calib\w*|screen ?save|mip|minip",
+    r"\w*spine|neck|cervical\w*|thoracic|lumbar|[hbl]ws",
+    r"sub|subtr\w*|minus|(?<!\d)d ?t1|t1 ?rho|delta|ratio|\w*mask|seg|segmentation|roi|label|phase|pha|t[12] ?map\w*|fa",
     r"exp|eadc|exponential",
     r"perf\w*|pwi|dsc|dce|dyn\w*|\w*cb[fv]|mtt|ttp|tmax|k ?trans|\w*asl|bold|fmri|tof|mr[av]|angio\w*",
     r"swi\w*|swan|ven ?bold|t2 ?(?:\*|star)\w*|ha?emo\w*|stir|dir|psir|ciss|fiesta|drive|inv ?[12]",
 )
+_PART_OF_THE_HEAD = _words(r"orbit\w*|ia[cm]s?|sella|pit|pituitary|hypophys\w*")
 _ADC = _words(r"d?adc|apparent")
 _DWI = _words(r"[sd]?dwi?|dti|diff\w*|trace\w?|b ?1000")
-_FLAIR = re.compile(r"flair|dark ?fluid|da ?fl(?![a-z])|tirm")
-_T1 = re.compile(r"(?<!\d)t1(?!\d)|mp ?2?rage|spgr|bravo")
+_FLAIR = re.compile(r"flair|dark ?fluid|fluid att|tirm|(?:flr|da ?fl|t2f)(?![a-z])")
+_T1 = re.compile(r"(?<!\d)t1(?:3d|(?!\d))|mp ?2?rage|spgr|bravo")
 _T2 = re.compile(r"(?<!\d)t2(?!\d)")
-_GRADIENT_ECHO = _words(r"gre|ffe|fl2d|mpgr|merge|medic")
+_GRADIENT_ECHO = _words(r"gre|grad\w*|ffe|fl2d|me2d|ci3d|mpgr|merge|medic")
 _PROTON_DENSITY = _words(r"pdw?")
-_NOT_OF_CONTRAST = r"(?! ?(?:op|surg|treat|proc|rt|scan))"
-_AGENT = r"(?:c|con|contrast|gd|gad|gado\w*|km)"
+_NOT_OF_CONTRAST = re.compile(
+    r"(?:pre|post) ?(?:op|surg|biop|treat|proc|rt|srs|scan|fossa|erior)\w*|w/?o ?(?:fs|fat)"
+    r"|w(?:ith)?[/ &]+(?:and )?w(?:/?o|ithout)(?: contrast)?"
+)
+_AGENT = (
+    r"(?:c|ce|con|[ck]ontrast\w*|enhanced|gd|gad\w*|pg|[ck]m|mdc|inj\w*|dotarem|clariscan|magnevist|(?:multi|pro)hance)"
+)
+_WITHOUT = r"(?:pra?e|before|vor|avant|non?|without|w/?o|sans|ohne|zonder|sin|sem|senza|un)[ -]*(?:iv )?"
 _PLAIN = re.compile(
-    rf"(?:(?<![a-z])|(?<=t1w))pre{_NOT_OF_CONTRAST}(?:{_AGENT})?(?![a-z])|(?<![a-z])(?:nativ|t1n(?![a-z]))"
-    rf"|(?<![a-z])(?:(?:non?|without|w/?o|sans|ohne|sin) ?{_AGENT}|w/?o|c-|unenhanced)(?![a-z])| -c(?![a-z])"
+    rf"(?:(?<![a-z])|(?<=t1w))(?:{_WITHOUT}{_AGENT}|pre(?:reg)?|w/?o|c-|nativ\w*|t1n|(?<= )- ?(?:c|gd|km))(?![a-z])"
 )
-_ENHANCED = re.compile(
-    rf"post{_NOT_OF_CONTRAST}(?!er)|\+ ?{_AGENT}(?![a-z])|\+ *$|t1w?(?:ce?|gd)(?![a-z])"
-    rf"|(?<![a-z])(?:{_AGENT}|ce|pg|enhanced|gadavist|gadovist|dotarem|magnevist|multihance|prohance)(?![a-z])"
-)
+_ENHANCED = re.compile(rf"post|\+ ?k?(?: |$)|(?:(?<![a-z])|(?<=t1w)|(?<=rage)){_AGENT}(?:t1|(?![a-z]))")
 
 
 def spelled(description: str) -> str:
@@ -53,8 +57,14 @@ def is_volume(series: Series) -> bool:
 
 def stated_contrast(series: Series) -> bool | None:
     """What the description says, if anything. Tags are often copied from another series, or set for a whole study."""
-    text = spelled(series.description)
-    return False if _PLAIN.search(text) else True if _ENHANCED.search(text) else None
+    plain, enhanced = _says(series)
+    return None if plain == enhanced else enhanced
+
+
+def _says(series: Series) -> tuple[bool, bool]:
+    """Whether the description has words for without contrast, and for with it."""
+    rest, plain = _PLAIN.subn(" ", _NOT_OF_CONTRAST.sub(" ", spelled(series.description)))
+    return bool(plain), bool(_ENHANCED.search(rest))
 
 
 def sequence(series: Series) -> str:
@@ -73,13 +83,16 @@ def sequence(series: Series) -> str:
     if kinds - {"DERIVED"} or "EP" in series.technique:
         return OTHER
     found = _described(series, text) or _timed(series)
+    if found != OTHER and (_PART_OF_THE_HEAD.search(text) or (found == "t1" and all(_says(series)))):
+        return UNKNOWN
     stated = stated_contrast(series)
     return "t1ce" if found == "t1" and (series.contrast if stated is None else stated) else found
 
 
 def _described(series: Series, text: str) -> str | None:
     # A registered series may have the tags of the one that it was registered to.
-    timed = UNKNOWN if "DERIVED" in series.acquisition.kinds or "reg" in text else _timed(series)
+    own_tags = "DERIVED" not in series.acquisition.kinds and "reg" not in text
+    timed = _timed(series) if own_tags else UNKNOWN
     if _T1.search(text):  # GE's "T1 FLAIR" is a T1.
         return UNKNOWN if _T2.search(text) else "t1"
     if _FLAIR.search(text):
@@ -88,7 +101,8 @@ def _described(series: Series, text: str) -> str | None:
         return "t2" if timed == "t2" else OTHER
     if _T2.search(text):
         first_echo = series.repetition > 1500 and 0 < series.acquisition.echo < 40 and timed == OTHER
-        return OTHER if first_echo or _GRADIENT_ECHO.search(text) else "flair" if timed == "flair" else "t2"
+        gradient_echo = _GRADIENT_ECHO.search(text) or (series.technique == "GR" and own_tags)
+        return OTHER if first_echo or gradient_echo else "flair" if timed == "flair" else "t2"
     return None
 
 
