@@ -17,8 +17,8 @@ def _words(*patterns: str) -> re.Pattern[str]:
 _OTHER = _words(
     r"loc\w*|\w*scout|survey|cal|calib\w*|screen ?save|mip|minip",
     r"\w*spine|neck|cervical\w*|thoracic|lumbar|[hbl]ws",
-    r"sub|subtr\w*|minus|(?<!\d)d ?t1|t1 ?rho|delta|ratio|\w*mask|seg|segmentation|roi|label|phase|pha|t[12] ?map\w*|fa",
-    r"exp|eadc|exponential",
+    r"sub|subtr\w*|minus|(?<!\d)d ?t1|t1 ?rho|delta|ratio|phase|pha|t[12] ?map\w*|fa",
+    r"exp|eadc|exponential|\w*mask|seg|segmentation|roi|label",
     r"perf\w*|pwi|dsc|dce|dyn\w*|\w*cb[fv]|mtt|ttp|tmax|k ?trans|\w*asl|bold|fmri|tof|mr[av]|angio\w*",
     r"swi\w*|swan|ven ?bold|t2 ?(?:\*|star)\w*|ha?emo\w*|stir|dir|psir|ciss|fiesta|drive|inv ?[12]",
 )
