@@ -19,6 +19,8 @@ _GLANCE, _COARSE, _FINE = 3_000, 6_000, 25_000
 _LEAST_GAIN = 0.01
 """In nats. Channels that have nothing in common gain less by chance."""
 _MOST_STEPS = 60
+_LEAST_SHARE = 0.2
+"""Of the other channel's tissue. A thin slab or a map of lesions matches better in many wrong places."""
 
 Pose = Float[np.ndarray, "6"]
 """Three shifts, and three turns as the distance that they move a point at the tissue's typical radius."""
@@ -34,8 +36,8 @@ class Movement:
 
 
 def movement(fixed: Channel, moved: Channel, spacing: np.ndarray) -> Movement | None:
-    """None if the two agree, which costs one glance. Both are on one grid."""
-    if _same_outline(fixed, moved):
+    """None if the two agree, which costs one glance, or cannot be compared. Both are on one grid."""
+    if _same_outline(fixed, moved) or min(fixed.lit, moved.lit) < _LEAST_SHARE * max(fixed.lit, moved.lit):
         return None
     glance, still = _Match(fixed, moved, spacing, _GLANCE), np.zeros(6)
     if not glance.climb(still, 2, steps=1).any():

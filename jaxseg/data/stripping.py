@@ -148,7 +148,9 @@ def _with_lesions(brain: Mask, channels: Mapping[str, Volume]) -> Mask:
 
 def _hull(mask: Mask) -> Mask:
     """Column by column, between the facets of the convex hull."""
-    facets = scipy.spatial.ConvexHull(np.argwhere(mask & ~_eroded(mask, 2)), qhull_options="QJ").equations
+    surface = np.argwhere(mask & ~_eroded(mask, 2))
+    require(len(surface) > 4, "what was found has not a brain's shape")
+    facets = scipy.spatial.ConvexHull(surface, qhull_options="QJ").equations
     x, y = np.ogrid[: mask.shape[0], : mask.shape[1]]
     low, high = np.full(mask.shape[:2], -np.inf), np.full(mask.shape[:2], np.inf)
     for along_x, along_y, along_z, offset in facets:

@@ -114,3 +114,15 @@ def test_the_users_mask_on_any_grid(stripped):
     np.testing.assert_array_equal(scan.image, taken(stripped).image)
     with pytest.raises(UserError, match=r"mask: only .* ml of it lies on flair"):
         taken(head, stripped, mask=(heads.ball(5, shape=brain.shape), TWO_MM))
+
+
+def test_a_map_of_lesions_is_not_taken_for_a_channel_that_moved(glioma, caplog):
+    channels, tumour = glioma
+    taken({"t1ce": channels["t1ce"], "prior": np.roll(tumour, 3, 0).astype(np.float32)})
+    assert "aligned" not in caplog.text
+
+
+def test_what_has_no_solid_middle_is_refused():
+    layers = heads.ball(28, shape=(60, 60, 60)) * np.where(np.arange(60) // 7 % 2, 1, 0.3)
+    with pytest.raises(UserError, match="brain's shape"):
+        stripping.brain({"t1": layers})
