@@ -1,12 +1,15 @@
 """From an archive's export to a mask and a DICOM-SEG, in one command."""
 
 import gzip
+import shutil
 
 import nibabel as nib
 import numpy as np
 import pydicom
 
 from jaxseg.commands import predict
+from jaxseg.data import phantoms
+from jaxseg.inference import batch
 from tests.data import dicoms, heads, scans
 
 
@@ -57,3 +60,10 @@ def test_a_head_that_moved_with_and_without_the_users_mask(tiny_run, phantom_fol
 
     run(tiny_run, tmp_path / "out", study, "--name", "given", "--brain-mask", tmp_path / "plain", status=2)
     assert not (tmp_path / "out/given.seg.dcm").exists()
+
+
+def test_dicom_beside_a_converted_case_is_not_passed_over_in_silence(phantom_folder, tmp_path, caplog):
+    shutil.copytree(phantom_folder / "phantom_000", tmp_path / "converted")
+    dicoms.study(tmp_path / "raw", {"t1": nib.Nifti1Image(np.ones((2, 2, 1)), np.eye(4))})
+    assert len(batch.find_jobs([tmp_path], phantoms.TASK, None)) == 1
+    assert f"such as those in {tmp_path / 'raw'}, are left out" in caplog.text

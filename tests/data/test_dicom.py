@@ -313,3 +313,12 @@ def test_a_segmentation_lies_on_its_series_and_refers_to_it(tmp_path, order, mul
     seg.discard(path)
     with pytest.raises(UserError, match="not replaced"):
         seg.write(path, CLASSES, phantoms.TASK.coding, series)
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_a_segmentation_does_without_the_dates_that_an_anonymiser_spoilt(tmp_path):
+    tags = {"PatientBirthDate": "00000000", "StudyTime": "999999", "PatientSex": "U"}
+    dicoms.save(tmp_path / "in", dicoms.slices(CLASSES, AFFINE, "T1", 1, **tags))
+    seg.write(path := tmp_path / "seg.dcm", CLASSES, phantoms.TASK.coding, *series_in(tmp_path / "in"))
+    written = pydicom.dcmread(path)
+    assert (written.PatientBirthDate, written.StudyDate) == ("", "20240102")

@@ -69,9 +69,18 @@ def discard(path: Path) -> None:
 
 
 def _complete(source: Any, first: Any, series: Series) -> None:
+    from pydicom.valuerep import DA, TM
+
     for keyword in _MAY_BE_EMPTY:
         source.setdefault(keyword, None)
     source.decode()
+    for keyword, kind in (("PatientBirthDate", DA), ("StudyDate", DA), ("StudyTime", TM)):
+        try:
+            kind(source[keyword].value)
+        except ValueError:  # Anonymisers write 00000000, or a word.
+            source[keyword].value = None
+    if source.PatientSex not in ("M", "F", "O"):
+        source.PatientSex = None
     source.setdefault("FrameOfReferenceUID", first.SeriesInstanceUID)
     if "PerFrameFunctionalGroupsSequence" not in source:
         # highdicom wants slices to agree to the last digit, and a scanner's do not.

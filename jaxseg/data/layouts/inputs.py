@@ -1,5 +1,6 @@
 """All that one call of `predict` is given: files of any layout, DICOM studies, and masks of their brains."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -58,7 +59,14 @@ def _converted(path: Path, task: Task, options: Options) -> Dataset | None:
             return None
         raise
     whole = any(case.channels.keys() >= set(task.channels) for case in dataset.cases)
-    return None if (options.assigned or not whole) and any(studies.files_in(path)) else dataset
+    if dicom := next(studies.files_in(path), None):
+        if options.assigned or not whole:
+            return None
+        logging.getLogger("jaxseg").warning(
+            f"{path}: its DICOM files, such as those in {dicom.parent}, are left out, as its other files make a case; "
+            "to read them, name their own folder, or give --channel"
+        )
+    return dataset
 
 
 def _asked(assignments: Sequence[str], task: Task) -> dict[str, str]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jaxseg.data.cases import Case
+from jaxseg.data.cases import Case, scan_stem
 from jaxseg.data.dicom import choice, sequences, sorting
 from jaxseg.data.layouts.listing import walk
 from jaxseg.errors import UserError, require
@@ -13,7 +13,7 @@ from jaxseg.errors import UserError, require
 def files_in(path: Path) -> Iterator[Path]:
     root = path.parent if path.name.upper() == "DICOMDIR" else path
     paths = (each for folder in walk(root) for each in sorted(folder.iterdir())) if root.is_dir() else [root]
-    return (each for each in paths if not each.name.startswith("._") and sorting.is_dicom(each))
+    return filter(sorting.is_dicom, (each for each in paths if not (each.name[:2] == "._" or scan_stem(each.name))))
 
 
 def read(inputs: Sequence[Path], channels: Sequence[str], asked: Mapping[str, str]) -> list[Case]:
