@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxseg.data import codings
-from jaxseg.data.cases import nifti_stem
+from jaxseg.data.cases import scan_stem
 from jaxseg.data.layouts import find_truths, manifest
 from jaxseg.data.layouts.folders import niftis_in
 from jaxseg.data.task import Coding
@@ -19,6 +19,7 @@ from jaxseg.metrics.pairs import pair_up, score_pairs
 from jaxseg.reporting.comparison import METRICS, Rival, Scores, metrics_of, scored_regions, scores_of
 from jaxseg.storage.runs import Run
 
+_TABLES = (".csv", ".tsv", ".txt")
 _COUNTS = ("lesion_tp", "lesion_fp", "lesion_fn")
 _BLANKS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-", "–", "—")
 _log = logging.getLogger("jaxseg")
@@ -38,8 +39,17 @@ class Options:
 
 def is_rival(path: Path) -> bool:
     if path.is_dir():
-        return not (path / "config.json").exists() and bool(niftis_in(path))
-    return path.suffix.lower() in (".csv", ".tsv", ".txt")
+        return not (path / "config.json").exists() and any(map(niftis_in, _folds(path)))
+    require(
+        path.suffix.lower() in _TABLES or not path.is_file(),
+        f"{path}: another system's results are a CSV file of scores, or a folder of masks such as nnU-Net's",
+    )
+    return path.suffix.lower() in _TABLES
+
+
+def _folds(folder: Path) -> list[Path]:
+    """nnU-Net leaves each fold's masks in a folder of its own. Those of `fold_all` are of its training cases."""
+    return sorted(folder.glob("fold_[0-9]*/validation")) or [folder]
 
 
 def load(path: Path, runs: Sequence[Run], options: Options) -> Rival:
@@ -69,7 +79,9 @@ def _from_masks(folder: Path, runs: Sequence[Run], cases: list[str], options: Op
     # Lesions are counted as they were for the runs.
     cohorts = choose_cohorts(cases, coding, refuse=False)
     cohorts |= {case: rules for run in runs for case, rules in run.held_out.cohorts.items()}
-    pairs, _ = pair_up(folder, {case: truths[case] for case in cases}, subset=True)
+    wanted = {case: truths[case] for case in cases}
+    folds = [fold for fold in _folds(folder) if wanted.keys() & niftis_in(fold).values()] or _folds(folder)[:1]
+    pairs = [pair for fold in folds for pair in pair_up(fold, wanted, subset=True)[0]]
     named = codings.named(options.prediction_labels) if options.prediction_labels else None
     scored = score_pairs(pairs, coding, prediction_coding=named, cohorts=cohorts)
     unseen = {pair.case: pair.scores for pair in scored if not pair.trained_on}
@@ -110,7 +122,7 @@ def _rows(path: Path, coding: Coding, cases: dict[str, str]) -> Iterator[Row]:
     for line, row in rows:
         cells = dict(zip(names, row, strict=False))
         name = re.sub(r"^'(?=\s*[-+=@])", "", cells.get("case", ""))  # As `write_csv` guards what looks like a formula.
-        case = cases.get(_plain(nifti_stem(name) or name))
+        case = cases.get(_plain(scan_stem(name) or name))
         if not case or cells.get("trainedon", "").lower() == "true":
             continue
         require(

@@ -78,5 +78,8 @@ def test_masks_are_scored_as_the_runs_own_were(tiny_run, phantom_folder, tmp_pat
     run.held_out.truths.clear()
     with pytest.raises(UserError, match="give --truth"):
         rivals.load(tmp_path, [run], rivals.Options())
-    masks = shutil.copytree(tiny_run / "held_out", tmp_path / "masks")
+    for fold, path in enumerate((tiny_run / "held_out").glob("*.nii.gz")):
+        (own_fold := tmp_path / f"nnunet/fold_{fold}/validation").mkdir(parents=True)
+        shutil.copy(path, own_fold)
+    assert rivals.is_rival(masks := tmp_path / "nnunet")
     assert compare([run, rivals.load(masks, [run], rivals.Options(phantom_folder))])[1].scores == own.scores
