@@ -170,3 +170,8 @@ def test_opening_a_model_imports_nothing_that_most_scans_do_not_need():
     imported = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     slow = {"scipy.ndimage", "scipy.spatial", "scipy.special", "orbax", "optax", "matplotlib", "numba"}
     assert not slow & set(imported.stdout.split())
+
+
+def test_inputs_may_follow_several_models(tiny_run, phantom_folder):
+    args = predict._arguments([*map(str, ["--model", tiny_run, tiny_run / "model", phantom_folder]), "--out", "x"])
+    assert (args.model, args.inputs) == ([tiny_run, tiny_run / "model"], [phantom_folder])

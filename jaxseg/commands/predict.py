@@ -34,8 +34,10 @@ def _arguments(argv: list[str] | None) -> argparse.Namespace:
     args.inputs += [Path(text) for text in args.channel if "=" not in text and Path(text).exists()]
     args.channel = [text for text in args.channel if Path(text) not in args.inputs]
     if not args.inputs:  # As in `--model RUN scans/`, where the option has taken them.
-        args.inputs = [path for _, *others in args.model for path in others]
-        args.model = [paths[:1] for paths in args.model]
+        from jaxseg.storage.studies import holds_models
+
+        args.inputs = [path for _, *others in args.model for path in others if not holds_models(path)]
+        args.model = [[first, *filter(holds_models, others)] for first, *others in args.model]
     if not args.inputs:
         parser.error("name a case, a folder of cases or a manifest")
     args.model = [path for paths in args.model for path in paths]

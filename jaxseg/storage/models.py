@@ -69,6 +69,10 @@ def _find(path: Path) -> Path:
         logging.getLogger("jaxseg").warning(
             f"{path} has not finished training, so this is the model that it stored last"
         )
+    elif folder == run.model and run.interim.exists():
+        logging.getLogger("jaxseg").warning(
+            f"{path} is being trained longer, and this is its model from before; the one so far is {run.interim}"
+        )
     return folder
 
 

@@ -25,6 +25,12 @@ def runs_in(path: Path) -> list[Path]:
     return sorted((plan.parent for plan in plans), key=lambda run: (run.parent, len(run.name), run.name)) or [path]
 
 
+def holds_models(path: Path) -> bool:
+    """Whether it is a model, a run or a study, rather than scans."""
+    first = runs_in(path)[0]
+    return (first / "model.json").is_file() or (first / "metrics.jsonl").is_file() or RunFolder(first).has_model()
+
+
 def members(paths: Iterable[Path]) -> list[Path]:
     """The models of an ensemble, in which a study of one config stands for its finished runs."""
     return [member for path in paths for member in _members(path)]

@@ -101,7 +101,9 @@ def test_a_run_in_progress_lends_its_last_checkpoints_model(phantom_folder, tmp_
     assert "Scores on held-out" in (tmp_path / "report.html").read_text()
 
 
-def test_a_finished_run_is_trained_longer_and_keeps_what_it_had(phantom_folder, light_run, tmp_path, monkeypatch):
+def test_a_finished_run_is_trained_longer_and_keeps_what_it_had(
+    phantom_folder, light_run, tmp_path, monkeypatch, caplog
+):
     def train(steps, longer=True):
         return train_here(phantom_folder, run, *LIGHT, steps=steps, longer=longer)
 
@@ -112,6 +114,7 @@ def test_a_finished_run_is_trained_longer_and_keeps_what_it_had(phantom_folder, 
         train(6)
     stopped(monkeypatch, 11, lambda: train(15))
     assert_same(weights(run), weights(light_run))
+    assert models.load(run).digest == models.load(light_run).digest and "is being trained longer" in caplog.text
     train(15, longer=False)
     assert records(run)[:3] == records(light_run)[:3] and [line["step"] for line in records(run)[3:]] == [12, 15, 15]
     assert models.load(run).digest != models.load(run / "finished_at_9").digest == models.load(light_run).digest
