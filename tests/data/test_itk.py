@@ -119,3 +119,14 @@ def test_a_converters_sources_are_passed_over_and_the_extra_is_named(tmp_path, m
     assert_as_nifti(case(case(tmp_path / "data", ".nrrd"), ".nii.gz"), tmp_path)
     with pytest.raises(UserError, match=r"a_t1.nrrd: reading it needs SimpleITK.*jaxseg\[clinical\]"):
         nifti.read_header(tmp_path / "data/a/a_t1.nrrd")
+
+
+def test_segments_that_were_added_in_another_order_are_refused(tmp_path):
+    for name, order in {"a": ("Tumour", "oedema"), "b": ("oedema", "tumour")}.items():
+        fields = "".join(
+            f"Segment{k}_ID:=s{k}\nSegment{k}_Name:={text}\nSegment{k}_LabelValue:={k + 1}\n"
+            for k, text in enumerate(order)
+        )
+        save(tmp_path / f"{name}.seg.nrrd", scans.head()[1] % 3, fields=fields)
+    with pytest.raises(UserError, match=r"b.seg.nrrd: its segment 'oedema' has the value 1, and in .*a.seg.nrrd 2"):
+        layouts.find_truths(tmp_path, "brats2023")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxseg.data import codings
+from jaxseg.data import codings, itk
 from jaxseg.data.cases import Case, Dataset, scan_stem, with_one_spelling
 from jaxseg.data.layouts import folders, identify, loose, manifest, nnunet
+from jaxseg.data.layouts.listing import is_segmentation
 from jaxseg.data.task import Coding, Task
 from jaxseg.errors import UserError, require
 
@@ -86,6 +87,7 @@ def with_coding(dataset: Dataset, path: Path, name: str | None) -> Dataset:
 
 def _choose_coding(dataset: Dataset, path: Path, name: str | None) -> Coding:
     """The user's choice, else the one that the data set declares, else what its label files show."""
+    itk.require_one_numbering(case.label for case in dataset.cases if case.label and is_segmentation(case.label))
     return codings.named(name) if name else dataset.coding or identify.by_labels(dataset, path)
 
 
