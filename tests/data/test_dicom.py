@@ -153,7 +153,7 @@ DESCRIBED = {
     "t1": "T1pre_reg; AX T1; Sag T1 FLAIR; t1_tirm_tra_dark-fluid; MPRAGE; T1 PRE GAD; T1 pre-contrast; "
     "T1 W/O CONTRAST; T1 non-contrast; AX T1 -C; T1 post-op; t1_fl2d_tra; 3D BRAVO; T1 C-; t1_se_cor; "
     "T1 posterior fossa; T1 precontrast; 3D T1 TFE; 3DT1; T1 non-enhanced; T1 vor KM; T1 -Gd; T1 no IV contrast; "
-    "T1 post-biopsy",
+    "T1 post-biopsy; MPRAGE_iPAT2; T1 + FS; T1 FOV 24 cm",
     "flair": "FLAIR_reg; Ax T2 FLAIR; t2_tirm_tra_dark-fluid; t2_spc_da-fl_sag; AX FLAIR +C; 3D_Brain_VIEW_FLAIR_SHC",
     "t2": "T2_reg; AX T2 PROPELLER; t2_tse_tra_512; T2W_TSE; AX FRFSE T2 POST",
     "dwi": "Ax DWI; ep2d_diff_3scan_trace_TRACEW",
@@ -217,6 +217,7 @@ def test_the_choice_among_many_series(tmp_path):
         (["T1", "Series 4"], "no series is plainly t1ce", "t1ce=none", "132"),
         (["T1", "T1"], "could each be t1; no series is plainly t1ce", "t1ce=4", "1342"),
         ([("T1", {"SeriesTime": "103000"}), ("T1 +C", {"SeriesTime": "102000"})], "after contrast", "t1=3", "1342"),
+        ([(text, {"ContrastBolusAgent": "Gd"}) for text in ("T1 pre", "T1")], "only its tags", "t1ce=4", "1342"),
         ([("T1", {"affine": scans.oblique()}), "T1 +C"], "covers only 6 mm", "t1=3", "1342"),
     ],
 )
@@ -322,3 +323,8 @@ def test_a_segmentation_does_without_the_dates_that_an_anonymiser_spoilt(tmp_pat
     seg.write(path := tmp_path / "seg.dcm", CLASSES, phantoms.TASK.coding, *series_in(tmp_path / "in"))
     written = pydicom.dcmread(path)
     assert (written.PatientBirthDate, written.StudyDate) == ("", "20240102")
+
+
+def test_derived_series_that_kept_their_sources_identifier_are_not_copies_of_it(tmp_path):
+    (case,) = cases(write(tmp_path, "FLAIR_reg", "T1pre_reg", "T1post", "T2_reg", SeriesInstanceUID="1.2"))
+    assert numbers(case) == ["1", "2", "3", "4"]

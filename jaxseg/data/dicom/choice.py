@@ -103,7 +103,10 @@ def _doubt(series: Series, name: str, study: Sequence[Series], chosen: Mapping[s
         return "it fits another channel too"
     if series.depth < 0.5 * min((one.depth for one in chosen.values() if one is not series), default=0):
         return f"it covers only {series.depth:.0f} mm"
-    if name == "t1" and sequences.stated_contrast(series) is None and series.seconds:
+    unstated = sequences.stated_contrast(series) is None
+    if name == "t1ce" and unstated and any(one.contrast and sequences.stated_contrast(one) is False for one in study):
+        return "only its tags say so, as do those of a series without contrast"
+    if name == "t1" and unstated and series.seconds:
         enhanced = (one.seconds for one in study if sequences.sequence(one) == "t1ce" and one.seconds)
         if 60 < series.seconds - min(enhanced, default=series.seconds) < 3 * 3600:
             return "it was acquired after contrast was given"

@@ -26,8 +26,10 @@ _PART_OF_THE_HEAD = _words(r"orbit\w*|ia[cm]s?|sella|pit|pituitary|hypophys\w*")
 _ADC = _words(r"d?adc|apparent")
 _DWI = _words(r"[sd]?dwi?|dti|diff\w*|trace\w?|b ?1000")
 _FLAIR = re.compile(r"flair|dark ?fluid|fluid att|tirm|(?:flr|da ?fl|t2f)(?![a-z])")
-_T1 = re.compile(r"(?<!\d)t1(?:3d|(?!\d))|mp ?2?rage|spgr|bravo")
-_T2 = re.compile(r"(?<!\d)t2(?!\d)")
+_NOT_A_COUNT = r"(?<!\d)(?<!pa)(?<!pos)(?<!pea)"
+"""As in iPAT2, post1 and repeat2."""
+_T1 = re.compile(rf"{_NOT_A_COUNT}t1(?:3d|(?!\d))|mp ?2?rage|spgr|bravo")
+_T2 = re.compile(rf"{_NOT_A_COUNT}t2(?!\d)")
 _GRADIENT_ECHO = _words(r"gre|grad\w*|ffe|fl2d|me2d|ci3d|mpgr|merge|medic")
 _PROTON_DENSITY = _words(r"pdw?")
 _NOT_OF_CONTRAST = re.compile(
@@ -35,13 +37,14 @@ _NOT_OF_CONTRAST = re.compile(
     r"|w(?:ith)?[/ &]+(?:and )?w(?:/?o|ithout)(?: contrast)?"
 )
 _AGENT = (
-    r"(?:c|ce|con|[ck]ontrast\w*|enhanced|gd|gad\w*|pg|[ck]m|mdc|inj\w*|dotarem|clariscan|magnevist|(?:multi|pro)hance)"
+    r"(?:c|ce|con|[ck]ontrast\w*|enhanced|gd|gad\w*|pg|km|mdc|inj(?:ect\w*)?"
+    r"|dotarem|clariscan|magnevist|(?:multi|pro)hance)"
 )
 _WITHOUT = r"(?:pra?e|before|vor|avant|non?|without|w/?o|sans|ohne|zonder|sin|sem|senza|un)[ -]*(?:iv )?"
 _PLAIN = re.compile(
     rf"(?:(?<![a-z])|(?<=t1w))(?:{_WITHOUT}{_AGENT}|pre(?:reg)?|w/?o|c-|nativ\w*|t1n|(?<= )- ?(?:c|gd|km))(?![a-z])"
 )
-_ENHANCED = re.compile(rf"post|\+ ?k?(?: |$)|(?:(?<![a-z])|(?<=t1w)|(?<=rage)){_AGENT}(?:t1|(?![a-z]))")
+_ENHANCED = re.compile(rf"post|\+ *(?:k\b|cm\b|$)|(?:(?<![a-z])|(?<=t1w)|(?<=rage)){_AGENT}(?:t1|(?![a-z]))")
 
 
 def spelled(description: str) -> str:

@@ -93,6 +93,8 @@ def studies(paths: Iterable[Path]) -> list[Study]:
 
 def _of_one_volume(first: Series, second: Series) -> bool:
     """The echo time can differ a little between the acquisitions of one stack."""
+    if first.description != second.description:  # A script that derives a series may leave it its source's identifier.
+        return False
     one, other = first.acquisition, second.acquisition
     parallel = abs(np.subtract(first.axes, second.axes)).max() < 2e-3 * max(map(abs, first.axes))
     return parallel and math.isclose(one.echo, other.echo, rel_tol=0.05) and replace(one, echo=other.echo) == other
