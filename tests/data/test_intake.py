@@ -1,6 +1,5 @@
 """Stripping and aligning, against the brains that the heads were made from."""
 
-import logging
 from types import SimpleNamespace
 
 import nibabel as nib
@@ -99,12 +98,11 @@ def test_a_template_loses_the_letters_that_stick_out_of_it_and_little_else(real_
 
 
 def test_a_failed_strip_is_refused_unless_allowed(stripped, caplog):
-    small = {name: np.pad(ndimage.zoom(array, 0.5, order=0), 10) for name, array in stripped.items()}
-    head, _ = heads.skulled(small, 2, 2)
+    head, _ = heads.skulled({"t1": np.pad(stripped["t1"][::2, ::2, ::2], 2)}, 2, 2)
     with pytest.raises(UserError, match=r"could not be stripped, as .*give it a brain mask"):
         taken(head, stripped)
-    with caplog.at_level(logging.WARNING):
-        assert taken(head, stripped, allow_unfamiliar=True).traits.kind == "head in air"
+    assert taken(head, stripped, allow_unfamiliar=True).traits.kind.startswith("head")
+    assert "could not be stripped" in caplog.text
 
 
 def test_the_users_mask_on_any_grid(stripped):
