@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
-"""Where Winograd's schemes evaluate their polynomials, besides infinity."""
+_POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
+"""Where Winograd's schemes evaluate their polynomials, besides infinity. Repeated planes vanish at −1."""
+_POINTS_OF_FOUR = (0, 0.625, -0.625, 1.5, -1.5)
+"""For four planes, these give 2.3 times the direct way's error in bfloat16, and the textbook's points 3.3 times."""
 
 
 class Axis(NamedTuple):
@@ -81,7 +83,7 @@ def _winograd(axis: Axis, cells: int, m: int) -> Scheme:
     read_once, written_once = (1, axis.up) if axis.backward else (axis.up, 1)
     reads, repeated = _distinct(np.arange(-1, m + 1) * axis.dilation // read_once)
     writes, summed = _distinct(np.arange(m) * axis.dilation // written_once)
-    before, taps, after = _minimal_filter(m)
+    before, taps, after = _minimal_filter(_POINTS_OF_FOUR if (m, axis.up) == (4, 1) else _POINTS[: m + 1])
     before, taps, after = before @ repeated, taps[:, :: -1 if axis.backward else 1], summed.T @ after
     used = before.any(1) & after.any(0)
     return Scheme(
@@ -89,9 +91,9 @@ def _winograd(axis: Axis, cells: int, m: int) -> Scheme:
     )
 
 
-def _minimal_filter(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _minimal_filter(finite: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """F(m, 3): m outputs of three taps from m + 2 products, as `after @ ((taps @ w) * (before @ x))`."""
-    points = np.array(_POINTS[: m + 1], float)
+    points, m = np.array(finite, float), len(finite) - 1
     others = [np.delete(points, k) for k in range(m + 1)]
     before = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
     taps, after = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (3, m))

@@ -21,8 +21,8 @@ _STRIP_BYTES = 10**6
 _STRIP_VOXELS = {True: (500, 3000), False: (500, 1000)}
 """The least and the most, by whether a strip has a halo. That is packed twice, so long strips pay."""
 _ROWS_TO_A_HALO = 8
-_MOST_PLANES = {4: 6, 2: 2}
-"""Of a Winograd scheme, by an item's bytes. More than two would multiply bfloat16's rounding errors."""
+_MOST_PLANES = {4: 6, 2: 4}
+"""Of a Winograd scheme, by an item's bytes. More than four would multiply bfloat16's rounding errors."""
 _WEIGHT_COST = 100
 """Mixing a weight for a term costs about as much as using it on this many voxels."""
 THREAD_WORK = 2**22
