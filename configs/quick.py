@@ -9,11 +9,12 @@ from jaxseg.cleanup import Cleanup
 from jaxseg.config import Config
 from jaxseg.models import UNet
 from jaxseg.optimizers import Muon
-from jaxseg.sampling import Augmentation, Balanced
+from jaxseg.sampling import Augmentation, PerLesion
 
 config = Config(
+    recipe="quick",
     network=UNet(widths=(16, 32, 48, 64), blocks=(1,), norm="batch", deep_supervision=0, strided_stem=True),
-    sampler=Balanced(patch=(48, 48, 48), batch=4, steps_per_epoch=250),
+    sampler=PerLesion(patch=(48, 48, 48), batch=4, steps_per_epoch=250),
     augmentation=Augmentation(
         chance=0.9,
         scaling=0.5,
@@ -25,6 +26,8 @@ config = Config(
         bias_field=0.15,
         lesion_contrast=0.6,
         class_contrast=0.3,
+        thick_slices=5.0,
+        low_resolution=1.0,
     ),
     outputs="regions",
     loss=losses.dice_and_cross_entropy,

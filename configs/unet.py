@@ -11,10 +11,11 @@ from jaxseg.optimizers import AdamW
 from jaxseg.sampling import Augmentation, ForegroundBackground
 
 config = Config(
+    recipe="unet",
     network=UNet(),
     sampler=ForegroundBackground(patch=(128, 128, 128), batch=4, steps_per_epoch=250),
     fit_sizes=True,
-    augmentation=Augmentation(),
+    augmentation=Augmentation(thick_slices=5.0, low_resolution=1.0),
     outputs="regions",
     loss=losses.dice_and_cross_entropy,
     optimizer=AdamW(),

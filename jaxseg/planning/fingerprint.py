@@ -32,6 +32,8 @@ class Fingerprint:
     """The median over all lesions, large and small alike."""
     thinnest: float
     """The thickness of the thinnest class, in millimetres."""
+    pose: float
+    """The degrees by which the labels' long axis departs from its usual direction."""
 
     @classmethod
     def of(cls, subjects: Sequence[Subject], task: Task) -> "Fingerprint":
@@ -56,6 +58,7 @@ class Fingerprint:
             float(np.median([ml for ml in volumes if ml >= _SLIP_ML] or volumes)),
             # A sheet's thickness is twice its volume over its area, which voxels' faces overstate by about half.
             min(float(np.median(3 * count * voxel / area)) for count, area in present),
+            _pose(spanned, task.spacing),
         )
 
     def at(self, spacing: Spacing) -> "Fingerprint":
@@ -72,3 +75,15 @@ def _sizes(label: np.ndarray, classes: int, spacing: Spacing) -> Float[np.ndarra
             np.bincount(np.hstack([planes[1:][edge], planes[:-1][edge]]), None, classes) * math.prod(spacing) / step
         )
     return np.stack([np.bincount(label.ravel(), None, classes), areas])[:, 1:]
+
+
+def _pose(masks: Sequence[np.ndarray], spacing: Spacing) -> float:
+    # Across thick slices, the extent says more about the slices than about the anatomy.
+    steps = np.where(np.less(spacing, 3 * min(spacing)), spacing, 0)
+    axes = np.array([_long_axis(np.argwhere(mask) * steps, centred=True) for mask in masks])
+    return float(np.degrees(np.median(np.arccos(abs(axes @ _long_axis(axes, centred=False)).clip(0, 1)))))
+
+
+def _long_axis(points: Float[np.ndarray, "point axis"], *, centred: bool) -> Float[np.ndarray, " axis"]:
+    points = points - points.mean(0) * centred
+    return np.linalg.eigh(points.T @ points).eigenvectors[:, -1]

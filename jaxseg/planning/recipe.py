@@ -14,12 +14,12 @@ from jaxseg.models import UNet
 from jaxseg.planning.fingerprint import Fingerprint
 
 _SMALL_LESION_ML, _SMALL_LESION_SIDE = 0.25, 32
-_AROUND_ANATOMY, _AROUND_LESION = 1.5, 0.7
+_AROUND_ANATOMY, _AROUND_LESION = 2, 0.7
 """A patch's side over the span of the labels."""
-_PATCH_CELLS, _STEP_CELLS = 50_000, 55_000
-"""What quick.py affords, in voxels of the network's finest scale."""
+_CELLS = 56_000
+"""The voxels of the network's finest scale that quick.py affords for a patch, and that a batch has at least."""
 _FULL_PATCH = 128**3
-_LAST_SIDE = 5
+_LAST_SIDE = 5.5
 """Halving ends when a patch's sides average no more than this."""
 _QUICK_WIDTHS = (16, 32, 48, 64, 80, 96)
 _SIZES = ((3, 1, 1), (12, 1.5, 1), (48, 2, 2), (math.inf, 3, 4))
@@ -91,7 +91,7 @@ def _mean(sides: Any) -> float:
 
 def _spacing(draft: Draft, data: Fingerprint) -> None:
     fine = _fine(data)
-    excess = _context(data).prod() / 2 ** fine.sum() / _PATCH_CELLS
+    excess = _context(data).prod() / 2 ** fine.sum() / _CELLS
     finest = min(np.compress(fine, data.spacing), default=math.inf)
     most = min(1.2 * excess ** (1 / max(fine.sum(), 1)), data.thinnest / (3 * finest))
     if factor := max((factor for factor in (1.5, 2, 3, 4, 6, 8) if factor <= most), default=0):
@@ -112,6 +112,8 @@ def fit(config: Config, given: Collection[str], data: Fingerprint, coding: Codin
     _shape(draft, data, quick)
     if quick:
         _size(draft, effort)
+    if not (data.anatomy or _has_small_lesions(data)):
+        draft.choose("a large lesion's patches need much of it in them", sampler__middle=0.2)
     _augmentation(draft, data)
     nested = any(len(classes) > 1 for _, classes in coding.regions)
     draft.choose(
@@ -126,7 +128,7 @@ def fit(config: Config, given: Collection[str], data: Fingerprint, coding: Codin
 def _stem(draft: Draft, data: Fingerprint) -> None:
     if _has_small_lesions(data):
         reason, strided = f"half of the lesions are under {data.lesion_ml:.2g} ml, which a stride would lose", False
-    elif data.anatomy and _context(data).prod() <= 2 * _PATCH_CELLS and _mean(_context(data)[_fine(data)]) <= 64:
+    elif data.anatomy and _context(data).prod() <= 2 * _CELLS and _mean(_context(data)[_fine(data)]) <= 64:
         reason, strided = "the labels and their surroundings are few enough voxels for full resolution", False
     else:
         reason, strided = "the labels are large enough for half resolution, which is several times as fast", True
@@ -140,7 +142,7 @@ def _shape(draft: Draft, data: Fingerprint, quick: bool) -> None:
     patch = np.array(draft.config.sampler.patch, float)
     if "sampler.patch" not in draft.given:
         patch = _context(data) if quick else data.scan.copy()
-        while patch.prod() > (_PATCH_CELLS * 2 ** (fine.sum() * strided) if quick else _FULL_PATCH):
+        while patch.prod() > (_CELLS * 2 ** (fine.sum() * strided) if quick else _FULL_PATCH):
             patch[np.argmax(patch * data.spacing * (patch > 8))] -= 1
 
     if isinstance(network, UNet):
@@ -178,29 +180,31 @@ def _size(draft: Draft, effort: float) -> None:
             draft.choose(f"there is {effort:.0f} times the work of ten minutes on two cores", network__widths=widths)
     draft.choose(
         "as many as leave time for thousands of steps",
-        sampler__batch=more * min(max(round(_STEP_CELLS / cells), 2), 16),
+        sampler__batch=more * min(max(round(_CELLS / cells), 2), 16),
     )
 
 
 def _augmentation(draft: Draft, data: Fingerprint) -> None:
+    """Only ever milder than the config's."""
+
+    def limit(reason: str, **most: float) -> None:
+        now = draft.config.augmentation
+        draft.choose(reason, **{f"augmentation__{key}": top for key, top in most.items() if getattr(now, key, 0) > top})
+
     if data.anatomy:
-        draft.choose(
-            "the labels are anatomy, which keeps its pose and its contrast",
-            augmentation__flips=(0,),
-            augmentation__rotation=15.0,
-            augmentation__scaling=0.15,
-            augmentation__interpolation="linear",
-            augmentation__chance=0.5,
-            augmentation__contrast=0.3,
-            augmentation__brightness=0.2,
-            augmentation__gamma=0.4,
-            augmentation__noise=0.1,
-            augmentation__lesion_contrast=0.0,
-            augmentation__class_contrast=0.0,
-        )
+        limit("the labels are anatomy, not lesions", lesion_contrast=0, class_contrast=0)
+        limit("anatomy varies little", chance=0.5, scaling=0.15, contrast=0.3, brightness=0.2, gamma=0.4, noise=0.1)
+        draft.choose("a body is alike only from left to right", augmentation__flips=(0,))
+    elif _has_small_lesions(data):
+        mild = {"chance": 0.6, "scaling": 0.25, "noise": 0.15, "blur": 0.6, "lesion_contrast": 0.3, "class_contrast": 0}
+        limit("small lesions are easily erased", **mild)
+    if data.anatomy or _has_small_lesions(data):
+        limit("thin parts must stay in sight", thick_slices=3.0, low_resolution=0.5)
+        draft.choose("edges matter to the voxel", augmentation__interpolation="linear")
     coarseness = np.where(data.scan > 1, _thickness(data), 9)
-    if np.sum(coarseness > 0) == 1:
-        draft.choose(
-            "too few or too thick slices to turn a patch out of their plane",
-            augmentation__slice_axis=int(coarseness.argmax()),
-        )
+    if flat := np.count_nonzero(coarseness) == 1:
+        reason = "a patch that was turned out of its slices would mix distant ones"
+        draft.choose(reason, augmentation__slice_axis=int(coarseness.argmax()))
+    if data.anatomy:
+        degrees = min(5.0 * round(2 + data.pose / 2.5), 90.0 if flat else 30.0)
+        draft.choose(f"its direction varies by about {data.pose:.0f}°", augmentation__rotation=degrees)

@@ -46,12 +46,13 @@ def sided_axes(training: Sequence[Subject], task: Task) -> dict[int, str]:
 def is_anatomy(labelled: Sequence[Subject], task: Task) -> bool:
     """Whether the labels, taken together, keep their size and their place or its mirror image from case to case."""
     offsets, _, volumes = map(np.nan_to_num, _places(labelled, task))
-    totals = volumes.sum(0)
-    if np.count_nonzero(totals) < 3:
+    seen = volumes.sum(0) > 0
+    if seen.sum() < 3:
         return False
-    centres = (offsets * volumes[..., None]).sum(0)[totals > 0] / totals[totals > 0, None]
+    centres = (offsets * volumes[..., None]).sum(0)[seen] / volumes.sum(0)[seen, None]
     centres[:, 0] = abs(centres[:, 0])
-    return _scatter(centres) < 0.35 and _scatter(np.log(totals[totals > 0])[:, None]) < 0.45
+    sizes = np.log([[sum(subject.class_counts[1:])] for subject in labelled])
+    return _scatter(centres) < 0.4 and _scatter(sizes) < 0.5
 
 
 def _places(labelled: Sequence[Subject], task: Task) -> _Places:

@@ -10,8 +10,10 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from jaxseg.errors import require
 from jaxseg.sampling.fixed import Balanced
 from jaxseg.sampling.resident import Draws, Resident, patch_sums
-from jaxseg.sampling.sampler import BITS, Clock, Volume
+from jaxseg.sampling.sampler import Clock, Volume
 
+_MOST_CLASSES = 8
+"""Each class costs a sweep of the scan. More than these are anatomy, and are drawn by the voxel."""
 _OVERHANG = 8
 """A patch that is moved into its scan may still overhang by its side over this."""
 
@@ -33,7 +35,7 @@ class PerLesion(Balanced):
     def sets(self, volume: Volume) -> Sequence[Array]:
         healthy, *lesions = volume.by_class
         x, y, z = (int(self.middle * side / 2) * 2 + 1 for side in self.patch)
-        if volume.classes > BITS or x * y * z == 1:
+        if volume.classes > _MOST_CLASSES or x * y * z == 1:
             return volume.by_class
         return [healthy, *(patch_sums(lesion.astype(jnp.float32), (x, y, z)) > 0 for lesion in lesions)]
 

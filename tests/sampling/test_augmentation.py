@@ -113,6 +113,39 @@ def test_matrices_are_rigid_in_millimetres_and_within_their_limits():
     assert 0.22 < (unit[:, 0, 1] == 0).mean() < 0.38
 
 
+def test_thick_slices_are_turned_scaled_and_blurred_only_within_themselves():
+    settings = replace(NOTHING, rotation=90, scaling=0.5, blur=1, lesion_contrast=0.5, slice_axis=1)
+    matrices = np.asarray(jax.jit(jax.vmap(lambda key: settings.matrix(key, (1, 8, 1))))(KEYS))
+    assert (matrices[:, 1] == [0, 1, 0]).all() and (matrices[:, :, 1] == [0, 1, 0]).all()
+    assert abs(matrices[:, 0, 2]).max() > 1
+    image, label = np.ones((5, 3, 5, 1), np.float32), np.zeros((5, 3, 5), np.uint8)
+    image[2, 1, 2], label[2, 1, 2] = 9, 1
+    shaded = shade(settings, image, label, 20)
+    assert abs(shaded[:, :, [0, 2]] - 1).max() < 1e-3 < abs(shaded[:, 1, 1, 2] - 1).max()
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_coarsening_averages_slabs_and_interpolates_between_their_middles(axis):
+    image, widths = RNG.normal(size=(2, 12, 12, 12)).astype(np.float32), np.ones((3, 2), np.float32)
+    widths[axis, 1] = 3
+    got = intensity.coarsen(image, widths, np.full((3, 2), 2 / 3, np.float32))
+    lines = np.moveaxis(image[1], axis, -1)
+    slabs = np.stack([slab.mean(-1) for slab in np.split(lines, [1, 4, 7, 10], -1)], -1)
+    expected = np.apply_along_axis(lambda means: np.interp(range(12), range(-1, 12, 3), means), -1, slabs)
+    np.testing.assert_allclose(got[0], image[0], atol=1e-5)
+    np.testing.assert_allclose(np.moveaxis(got[1], axis, -1), expected, atol=1e-5)
+
+
+def test_a_share_of_patches_get_thick_slices_across_one_axis_and_stay_blank_outside_the_brain():
+    settings = replace(NOTHING, thick_slices=6, coarse_share=0.4)
+    waves = np.float32(5 + sum(np.ix_(*[(-1.0) ** np.arange(side) for side in (6, 6, 14)])))
+    image = np.stack([np.pad(waves, [(0, 0), (0, 0), (0, 2)])] * 2, -1)
+    coarse = np.asarray(jax.jit(jax.vmap(lambda key: settings.coarsen(key, image, (1, 1, 1))))(KEYS))
+    assert not coarse[:, :, :, 14:].any()
+    damped = np.stack([abs(np.diff(coarse[:, :, :, :4], axis=axis)).mean((1, 2, 3)) < 1.9 for axis in (1, 2, 3)])
+    assert damped.sum(0).max() == 1 and 0.28 < damped.any(0).mean() < 0.4 and damped.mean((1, 2)).min() > 0.07
+
+
 def test_blur_is_scipys_gaussian():
     image, deviations = RNG.normal(size=(2, 5, 6, 7)), np.array([0.0, 0.7])
     blurred = intensity.blur(image, deviations.reshape(2, 1, 1, 1), 0.7)
@@ -190,8 +223,10 @@ def test_flips_lose_no_voxel():
 
 
 def test_a_batch_is_augmented_alike_on_any_number_of_devices():
+    coarse = "augmentation.low_resolution=1", "augmentation.coarse_share=0.6"
+
     def batch(devices):
-        trainer = support.trainer(support.tiny("per_class", "augmentation=true"), devices)
+        trainer = support.trainer(support.tiny("per_class", "augmentation=true", *coarse), devices)
         clock = Clock(KEYS[0], 0, 0.0)
         shares = trainer.team.pmap(lambda held: trainer.stepper.sample(held, 3, KEYS[1], clock)[0][:2])
         return [np.concatenate(array)[:4] for array in shares(trainer.pool.resident)]
