@@ -140,14 +140,14 @@ class Cleanup:
     """Less enhancing tumour than this in a scan becomes the rest of the core. It needs regions named ET and TC."""
     lesions_lost: float = 0.05
     """The share of each region's true lesions that either may put at risk."""
-    piece_share: float = 0.0
+    organ_fraction: float = 0.0
     """Of a region's median true lesion. If that is more than `piece_ml`, it takes its place."""
 
     def __post_init__(self) -> None:
         require(0 <= self.piece_ml < math.inf, "cleanup.piece_ml must be a volume of 0 or more")
         require(0 <= self.enhancing_ml < math.inf, "cleanup.enhancing_ml must be a volume of 0 or more")
         require(0 <= self.lesions_lost <= 1, "cleanup.lesions_lost must be between 0 and 1")
-        require(0 <= self.piece_share <= 1, "cleanup.piece_share must be between 0 and 1")
+        require(0 <= self.organ_fraction <= 1, "cleanup.organ_fraction must be between 0 and 1")
 
     def fit(self, subjects: Sequence[Subject], task: Task) -> Rule:
         regions = task.coding.regions
@@ -165,7 +165,7 @@ class Cleanup:
         if len(lesions) - len(deliberate) < len(labels):
             lesions = deliberate
         usual = float(np.median([lesion.ml for lesion in lesions] or [0]))
-        most = self.piece_ml and max(self.piece_ml, float(f"{self.piece_share * usual:.2g}"))
+        most = self.piece_ml and max(self.piece_ml, float(f"{self.organ_fraction * usual:.2g}"))
         return self._bearable(most, lambda limit: [not lesion.stays(limit, _UNSURE) for lesion in lesions])
 
     def _bearable(self, most: float, lost: Callable[[float], list[bool]]) -> float:

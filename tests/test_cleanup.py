@@ -190,6 +190,13 @@ def test_an_ensemble_takes_the_mildest_of_each():
     assert Rule.mildest([GLIOMA, other]) == Rule((("WT", 0.5), ("TC", 1), ("ET", 0)), 0.25)
 
 
+def test_an_organs_limit_follows_its_size():
+    organ = drawn((1, (2, 2, 2), 40))
+    rule, stray = fitted(organ, task=BINARY, organ_fraction=0.25), drawn((1, (60, 5, 5), 15), on=organ)
+    assert rule.piece_ml == (("lesion", 16),) and untouched(stray, 0.9, fitted(organ, task=BINARY), BINARY)
+    np.testing.assert_array_equal(cleaned(stray, 0.9, rule, BINARY)[0], organ)
+
+
 def test_settings():
     assert fitted(TUMOUR, piece_ml=0.3, enhancing_ml=0.1) == Rule((("WT", 0.3), ("TC", 0.3), ("ET", 0.3)), 0.1)
     with pytest.raises(UserError, match=r"no setting 'component_share'.*piece_ml"):

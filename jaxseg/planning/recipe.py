@@ -121,7 +121,7 @@ def fit(config: Config, given: Collection[str], data: Fingerprint, coding: Codin
         outputs="regions" if nested else "classes",
     )
     if data.anatomy:
-        draft.choose("no structure is much smaller than usual", cleanup__piece_share=0.25)
+        draft.choose("no structure is much smaller than usual", cleanup__organ_fraction=0.25)
     return draft
 
 

@@ -76,10 +76,8 @@ def test_labels_that_tell_left_from_right_are_never_flipped(tmp_path):
         scans.save(tmp_path / f"labelsTr/c{seed}.nii.gz", labels)
     (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": {"0": "T1"}, "labels": {"a": 1, "b": 2}}))
     plan = plan_of(tmp_path, "quick", "mirror=false")
-    assert (plan.config.augmentation.flips, plan.fitted.sided_axes) == (
-        (1, 2),
-        (0,),
-    ) and "not flipped" in plan.summary()
+    assert (plan.config.augmentation.flips, plan.fitted.sided_axes) == ((), (0,)) and "not flipped" in plan.summary()
+    assert plan_of(tmp_path, "quick", "recipe=none").config.augmentation.flips == (1, 2)
     assert not any(stage.config.mirror for stage in plan_of(tmp_path, "cascade").stages)
     assert plan_of(tmp_path, "quick", "augmentation.flips=0").config.augmentation.flips == (0,)
 
