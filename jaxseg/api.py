@@ -77,6 +77,7 @@ class Predictor:
 
     _segmenter: Segmenter
     """It gets its device when it is used, so that loading does not fix JAX's devices."""
+    _align: bool = True
 
     def __repr__(self) -> str:
         return f"<Predictor from {', '.join(self.channels)} to {codings.describe(self.coding)}>"
@@ -157,7 +158,7 @@ class Predictor:
         given = {channel_name(name): volume for name, volume in channels.items()}
         require(len(given) == len(channels), f"some of {', '.join(channels)} name the same channel")
         segmenter = replace(self._segmenter, team=Team(Team.on_this_host().devices[:1]), **options)
-        intake = Intake(segmenter.models, allow_unfamiliar=allow_unfamiliar)
+        intake = Intake(segmenter.models, self._align, allow_unfamiliar)
         task = intake.task
         wanted = prepare.needed_channels(given, task, segmenter.spare_channels)
         require(given.keys() >= set(wanted), f"the model takes {', '.join(task.channels)}, but got {', '.join(given)}")
@@ -207,12 +208,15 @@ def train(
     return Run(outcome.folder, outcome.dice, load(outcome.folder, config=request.loaded))
 
 
-def load(*given: Location | Iterable[Location], config: Location | Config | None = None) -> Predictor:
+def load(
+    *given: Location | Iterable[Location], config: Location | Config | None = None, align: bool = True
+) -> Predictor:
     """Open a run or a study; several, or a list of them, make an ensemble. `config` defines a network of your own."""
     runs = [run for each in given for run in ([each] if isinstance(each, str | os.PathLike) else each)]
     require(runs, "name at least one run")
     own = () if config is None else (config if isinstance(config, Config) else configs.load(config),)
-    return Predictor(Segmenter([models.load(each, own) for each in studies.members(map(Path, runs))], Team(())))
+    members = [models.load(each, own) for each in studies.members(map(Path, runs))]
+    return Predictor(Segmenter(members, Team(())), align)
 
 
 def score(

@@ -6,10 +6,14 @@ import shutil
 import nibabel as nib
 import numpy as np
 import pydicom
+import pytest
 
+from jaxseg import api
 from jaxseg.commands import predict
 from jaxseg.data import phantoms
+from jaxseg.errors import UserError
 from jaxseg.inference import batch
+from jaxseg.inference.folder import Folder
 from tests.data import dicoms, heads, scans
 
 
@@ -67,3 +71,18 @@ def test_dicom_beside_a_converted_case_is_not_passed_over_in_silence(phantom_fol
     dicoms.study(tmp_path / "raw", {"t1": nib.Nifti1Image(np.ones((2, 2, 1)), np.eye(4))})
     assert len(batch.find_jobs([tmp_path], phantoms.TASK, None)) == 1
     assert f"such as those in {tmp_path / 'raw'}, are left out" in caplog.text
+
+
+def test_a_mask_may_not_hide_an_nrrd_file_of_its_name(phantom_folder, tmp_path):
+    (tmp_path / "phantom_000.nrrd").touch()
+    jobs = batch.find_jobs([phantom_folder / "phantom_000"], phantoms.TASK, None)
+    with pytest.raises(UserError, match=r"phantom_000.nrrd would be hidden"):
+        batch.Batch(jobs, Folder(tmp_path)).plan([])
+
+
+def test_api_can_leave_channels_where_they_are(tiny_run, phantom_folder, caplog):
+    channels, _, affine = heads.phantom(phantom_folder / "phantom_001", 7)
+    channels["t2"] = heads.moved(channels["t2"], (2, 0, -2), (0, 5, 0))
+    for align in (False, True):
+        api.load(tiny_run, align=align).segment(channels, affine=affine)
+        assert ("aligned t2" in caplog.text) == align

@@ -14,11 +14,12 @@ import numpy as np
 import scipy
 
 from jaxseg.data import codings, nifti, prepare, restore
-from jaxseg.data.cases import Case
+from jaxseg.data.cases import Case, nifti_stem
 from jaxseg.data.dicom import seg
 from jaxseg.data.files import cores
 from jaxseg.data.intake import Intake
 from jaxseg.data.layouts import inputs
+from jaxseg.data.layouts.listing import is_segmentation, niftis_in
 from jaxseg.data.task import Coding, Task
 from jaxseg.devices import runtime
 from jaxseg.errors import UserError, require
@@ -72,6 +73,9 @@ class Batch:
         for path in (folder.path(case_id, kind) for case_id in self.jobs for kind in ("", *self.maps)):
             for each in (path, path.with_suffix("")):
                 require(each.resolve() not in sources, f"{each} is an input; choose another --out")
+        for path, stem in niftis_in(folder.root).items():  # A NIfTI file would be read in place of its namesake.
+            spared = stem not in self.jobs or nifti_stem(path.name) or is_segmentation(path)
+            require(spared, f"{path} would be hidden by a mask of the same name; choose another --out")
         for path in folder.summary_paths:
             require(path.resolve() not in sources, f"{path} is an input; choose another --out")
             require(
