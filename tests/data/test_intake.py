@@ -114,9 +114,12 @@ def test_the_users_mask_on_any_grid(stripped):
         taken(head, stripped, mask=(heads.ball(5, shape=brain.shape), TWO_MM))
 
 
-def test_a_map_of_lesions_is_not_taken_for_a_channel_that_moved(glioma, caplog):
-    channels, tumour = glioma
-    taken({"t1ce": channels["t1ce"], "prior": np.roll(tumour, 3, 0).astype(np.float32)})
+def test_a_map_of_lesions_is_not_taken_for_a_channel_that_moved(real_data, caplog):
+    folder = real_data / "brats2018/train/Brats18_2013_11_1"
+    scan, labels = (
+        np.asarray(nib.load(folder / f"{folder.name}_{name}.nii.gz").dataobj)[::2, ::2, ::2] for name in ("t1ce", "seg")
+    )
+    taken({"t1ce": scan, "prior": np.float32(labels > 0)})
     assert "aligned" not in caplog.text
 
 
