@@ -27,7 +27,7 @@ def make(request: Request, origin: Model | None = None) -> tuple[Plan, Subjects]
     """Every file is read here, so that a bad one stops the run before it trains."""
     asked = request.asked(origin)
     datasets = _datasets(request)
-    draft, task = _draft(request, datasets[0], origin)
+    draft, task = _draft(request, datasets[0], origin, effort.of(request.minutes))
     config, subjects = draft.config, _prepare(datasets, task)
     whole = _digest(subjects, sorted(subjects))
 
@@ -84,12 +84,12 @@ def resume(request: Request, plan: Plan, origin: Model | None) -> tuple[Plan, Su
 
 
 def prepare_all(request: Request) -> None:
-    """Fill the cache with what no fold has a say in."""
+    """Fill the cache with what no fold has a say in. It leaves the devices alone, as no effort changes the task."""
     datasets = _datasets(request)
-    _prepare(datasets, _draft(request, datasets[0], None)[1])
+    _prepare(datasets, _draft(request, datasets[0], None, 1)[1])
 
 
-def _draft(request: Request, data: Dataset, origin: Model | None) -> tuple[recipe.Draft, Task]:
+def _draft(request: Request, data: Dataset, origin: Model | None, work: float) -> tuple[recipe.Draft, Task]:
     """The config and the task that all folds share, so that their models can be compared and joined."""
     config, task = request.configured(origin), prepare.plan_task(data.cases, data)
     task = replace(task, spacing=config.spacing or task.spacing)
@@ -104,7 +104,7 @@ def _draft(request: Request, data: Dataset, origin: Model | None) -> tuple[recip
     given = request.own_settings(origin)
     if origin and origin.task.coding.classes == task.coding.classes and "outputs" not in given:
         config, given = replace(config, outputs=origin.stages[-1].outputs), {*given, "outputs"}
-    draft = recipe.fit(config, given, Fingerprint.of(sample, task), task.coding, effort.of(request.minutes))
+    draft = recipe.fit(config, given, Fingerprint.of(sample, task), task.coding, work)
     draft.config.check()
     return draft, replace(task, spacing=draft.config.spacing or task.spacing)
 
