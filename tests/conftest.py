@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxseg-tests-")
     os.environ["JAXSEG_CACHE"] = _cache.name
     # Most of the suite's time is compilation, and lighter optimisation by LLVM saves a fifth of it.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true")
+    _flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+    # XLA's older emitters halve the rest. A version that no longer has them would abort on the flag.
+    _flags += " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+    os.environ.setdefault("XLA_FLAGS", _flags)
 
 
 @pytest.fixture(scope="session", autouse=True)
