@@ -1,7 +1,7 @@
-"""The best model for minutes: a small U-Net that works at half resolution and answers at full.
+"""The best model for minutes: a small U-Net, fitted to the data and to `--minutes` by the rules of docs/recipe.md.
 
-Two CPU cores do 2,500 to 7,100 of its 7,500 steps in ten minutes; `--minutes` fits the schedule to your time.
-docs/results.md has its Dice, and what each ingredient is worth.
+The values here are those for gliomas, where it works at half resolution and answers at full.
+docs/results.md has its Dice.
 """
 
 from jaxseg import losses

@@ -2,6 +2,7 @@
 
 python -m tools.hard_sets thinned DATA OUT --mm 5
 python -m tools.hard_sets painted GLIOMAS OUT --masks MS_MASKS
+python -m tools.hard_sets score OUT/val RUN/held_out
 """
 
 import argparse
@@ -22,6 +23,7 @@ from jaxseg.metrics.masks import components
 
 _CONTRASTS = {"flair": (0.25, 0.7), "t2": (0.25, 0.7), "t1": (-0.08, -0.25)}
 """Of the faintest and the plainest painted lesion, over the tissue that it covers."""
+_LEAST_MM3 = 10
 _LESIONS = (10, 60)
 """The fewest and the most in half a brain."""
 
@@ -114,18 +116,35 @@ def painted(data: Path, out: Path, masks: Path) -> None:
         _describe(out / side, list(_CONTRASTS), codings.CODINGS["binary"])
 
 
+def lesion_f1(data: Path, predictions: Path) -> float:
+    """Over all cases together. Smaller lesions, true or predicted, count neither way."""
+    found = missed = false = 0
+    for case in find_dataset(data).cases:
+        assert case.label
+        (truth, affine), (guess, _) = _load(case.label), _load(predictions / f"{case.id}.nii.gz")
+        least = _LEAST_MM3 / abs(np.linalg.det(affine))
+        touched = []
+        for one, other in ((truth, guess), (guess, truth)):
+            numbers, sizes = components(one > 0)
+            touched.append(np.isin(np.flatnonzero(sizes > least), numbers[other > 0]))
+        found, missed, false = found + touched[0].sum(), missed + (~touched[0]).sum(), false + (~touched[1]).sum()
+    return 2 * found / (2 * found + missed + false)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.hard_sets", description=__doc__)
-    parser.add_argument("kind", choices=("thinned", "painted"))
+    parser.add_argument("kind", choices=("thinned", "painted", "score"))
     parser.add_argument("data", type=Path)
-    parser.add_argument("out", type=Path)
+    parser.add_argument("out", type=Path, help="a new folder; to score, the predictions")
     parser.add_argument("--mm", type=float, default=5, help="thinned: the slices' thickness")
     parser.add_argument("--masks", type=Path, default=Path("ms_masks"), help="painted: a folder of lesion masks")
     args = parser.parse_args()
     if args.kind == "thinned":
         thinned(args.data, args.out, args.mm)
-    else:
+    elif args.kind == "painted":
         painted(args.data, args.out, args.masks)
+    else:
+        print(f"F1 for lesions over {_LEAST_MM3} mm³: {lesion_f1(args.data, args.out):.3f}")
     return 0
 
 

@@ -1,6 +1,7 @@
 import nibabel as nib
 import numpy as np
 
+from jaxseg.data.codings import CODINGS
 from jaxseg.data.layouts import find_dataset
 from tests.data import scans
 from tools import hard_sets
@@ -27,3 +28,13 @@ def test_painted_lesions_have_the_masks_shapes_and_avoid_the_tumour(tmp_path):
     (case,) = find_dataset(tmp_path / "out/val").cases
     label, flair = scans.voxels(case.label) > 0, scans.voxels(case.channels["flair"])
     assert label.sum() % 3 == 0 < label.sum() and not flair[:29].any() and flair[label].mean() > 105
+
+
+def test_f1_counts_only_lesions_over_ten_cubic_millimetres(tmp_path):
+    truth, guess = np.zeros((2, 30, 5, 5), np.uint8)
+    truth[0:3, :2, :2] = truth[5:8, :2, :2] = truth[10, 0, 0] = 1
+    guess[0, 0, 0] = guess[15:18, :2, :2] = guess[25, 0, 0] = 1
+    hard_sets._write(tmp_path, "a", [1.0 + truth], truth, np.eye(4))
+    hard_sets._describe(tmp_path, ["flair"], CODINGS["binary"])
+    scans.save(tmp_path / "out/a.nii.gz", guess, np.eye(4))
+    assert hard_sets.lesion_f1(tmp_path, tmp_path / "out") == 0.5
