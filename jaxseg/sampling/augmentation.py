@@ -7,7 +7,6 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Integer, PRNGKeyArray
 
 from jaxseg.data.task import Spacing
@@ -28,6 +27,8 @@ _SHADES = (
     "lesion_contrast",
     "class_contrast",
     "channel_dropout",
+    "thick_slices",
+    "low_resolution",
 )
 
 
@@ -97,25 +98,14 @@ class Augmentation:
         zoom = zoom * warped * np.isin(range(3), self._fine_axes)
         return matrix * (1 + self.scaling) ** zoom * np.divide.outer(spacing, spacing).T
 
-    def coarsen(
-        self, key: PRNGKeyArray, image: Float[Array, "x y z channel"], spacing: Spacing
-    ) -> Float[Array, "x y z channel"]:
-        """One patch as a worse scan would give it, once that is resampled to `spacing`."""
-        coin, way, direction, amount, *phases = jax.random.uniform(key, (7, image.shape[-1]))
+    def _slabs(self, key: PRNGKeyArray, channels: int, spacing: Spacing) -> Float[Array, "2 axis channel"]:
+        """The widths of a worse scan's voxels, in those of `spacing`, and their phases."""
+        draws = jax.random.uniform(key, (7, channels))
+        (coin, way, direction, amount), phases = draws[:4], draws[4:]
         thick = way < (0.5 if self.thick_slices and self.low_resolution else bool(self.thick_slices))
-        across = jnp.floor(3 * direction) == np.arange(3)[:, None]
-        if self.slice_axis is not None:
-            across = np.arange(3)[:, None] == self.slice_axis
-        finest = min(spacing)
-        millimetres = jnp.where(thick, across * amount * self.thick_slices, finest * (1 + amount * self.low_resolution))
-        widths = jnp.maximum(millimetres / np.array(spacing)[:, None], 1)
-
-        def coarsened() -> Array:
-            x = jnp.moveaxis(image, -1, 0)
-            blurred = intensity.coarsen(x.astype(jnp.float32), widths, jnp.stack(phases))
-            return jnp.moveaxis(jnp.where(intensity.tissue(x), blurred, 0), 0, -1).astype(image.dtype)
-
-        return lax.cond(coin[0] < self.coarse_share, coarsened, lambda: image)
+        across = np.arange(3)[:, None] == (jnp.floor(3 * direction) if self.slice_axis is None else self.slice_axis)
+        sides = jnp.where(thick, across * amount * self.thick_slices, min(spacing) * (1 + amount * self.low_resolution))
+        return jnp.stack([jnp.maximum((coin[0] < self.coarse_share) * sides / np.array(spacing)[:, None], 1), phases])
 
     def shade(
         self,
@@ -123,6 +113,7 @@ class Augmentation:
         image: Float[Array, "x y z channel"],
         label: Integer[Array, "x y z"],
         stripped: bool = True,
+        spacing: Spacing = (1.0, 1.0, 1.0),
     ) -> Float[Array, "x y z channel"]:
         """One patch with its intensities changed. What is outside the brain stays 0."""
         x = settle(jnp.moveaxis(image, -1, 0))
@@ -142,7 +133,11 @@ class Augmentation:
                 # The air drags the scan's mean, 0, far below the brain's: fading towards it would turn lesions dark.
                 healthy = intensity.mean_within(x, brain & (label == 0))
                 x = healthy + (x - healthy) * gain
-        if self.blur:
+        if self.thick_slices or self.low_resolution:
+            widths, phases = self._slabs(jax.random.fold_in(key, 2), channels, spacing)
+            deviations = self.blur * blur.ravel() * np.isin(range(3), self._fine_axes)[:, None]
+            x = intensity.coarsen(x, widths, phases, deviations, stored)
+        elif self.blur:
             x = intensity.blur(x, self.blur * blur, self.blur, stored, self._fine_axes)
         if self.bias_field:
             x = intensity.bias_field(x, self.bias_field * chosen[5] * draws[11:17])
@@ -172,15 +167,9 @@ class Augmentation:
         turned = self.chance and (self.rotation or self.scaling)
         warp = Warp(matrices, self.interpolation == "linear", None if turned else tuple(sorted(set(self.flips))))
         batch, centres = sampler.sample(resident, slots, drawing, clock, warp)
+        if not any(getattr(self, name) for name in _SHADES):
+            return batch, centres
         places = parallel.rank() * len(batch.image) + jnp.arange(len(batch.image))
-        keys, image = jax.vmap(jax.random.fold_in, (None, 0))(shading, places), batch.image
-        if self.thick_slices or self.low_resolution:
-
-            def coarsen(patch: tuple[Array, Array]) -> Array:
-                return self.coarsen(jax.random.fold_in(patch[0], 2), patch[1], spacing)
-
-            # A CPU skips the patches that stay as they are. A card would stall at each branch.
-            image = lax.platform_dependent((keys, image), cpu=partial(lax.map, coarsen), default=jax.vmap(coarsen))
-        if any(getattr(self, name) for name in _SHADES):
-            image = jax.vmap(partial(self.shade, stripped=stripped))(keys, image, batch.label)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(shading, places)
+        image = jax.vmap(partial(self.shade, stripped=stripped, spacing=spacing))(keys, batch.image, batch.label)
         return batch._replace(image=image), centres

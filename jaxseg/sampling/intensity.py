@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jaxseg.sampling.fusion import settle
 
 Image = Float[Array, "channel x y z"]
 Setting = Float[Array, "channel 1 1 1"]
+ByAxis = Float[Array, "axis channel"]
 
 BLACK = -3.0
 """About where no signal lies in a standardised MR image of the brain. Gains and powers act from there."""
@@ -61,17 +62,30 @@ def blur(
     return settle(image.astype(stored)).astype(jnp.float32)
 
 
-def coarsen(image: Image, widths: Float[Array, "3 channel"], phases: Float[Array, "3 channel"]) -> Image:
-    """Along each axis, the means of slabs of `widths` voxels, interpolated linearly. Phases of 0 to 1 shift them."""
-    for side, width, phase in zip(image.shape[1:], widths, phases * (widths > 1), strict=True):
-        width, voxel = width[:, None, None], np.arange(side, dtype=np.float32)
-        start = (np.arange(side + 1, dtype=np.float32)[:, None] - phase[:, None, None]) * width
+def coarsen(image: Image, widths: ByAxis, phases: ByAxis, deviations: ByAxis, stored: DTypeLike = jnp.float32) -> Image:
+    """Along each axis: a Gaussian blur, then the means of slabs of `widths` voxels, interpolated linearly.
+
+    Phases of 0 to 1 shift the slabs. All three are one matrix for each axis, and so cost what `blur` alone does.
+    """
+    matrices = []
+    for axis, side in enumerate(image.shape[1:]):
+        width, phase, deviation = (each[axis][:, None, None] for each in (widths, phases * (widths > 1), deviations))
+        voxel = np.arange(side, dtype=np.float32)
+        start = (np.arange(side + 1, dtype=np.float32)[:, None] - phase) * width
         inside = jnp.maximum(jnp.minimum(voxel + 1, start + width) - jnp.maximum(voxel, start), 0)
         size = inside.sum(2, keepdims=True)
         near = jnp.maximum(1 - abs(voxel + 0.5 - start - width / 2) / width, 0) * (size > 0)
-        matrix = jnp.einsum("csi,cso->cio", inside / jnp.maximum(size, 1e-9), near / near.sum(1, keepdims=True))
-        image = jnp.einsum("ciab,cio->cabo", image, matrix)  # After three turns the axes are in order again.
-    return image
+        bell = jnp.exp(jnp.maximum(-0.5 * (voxel[:, None] - voxel) ** 2 / (deviation**2 + 1e-6), -20))
+        parts = bell / bell.sum(1, keepdims=True), inside / jnp.maximum(size, 1e-9), near / near.sum(1, keepdims=True)
+        matrices.append(jnp.einsum("cij,csj,cso->cio", *parts))
+
+    def multiplied(kind: DTypeLike) -> Array:
+        x = settle(image.astype(kind))
+        for matrix in reversed(matrices):
+            x = lax.dot_general(matrix.astype(kind), x, (([1], [3]), ([0], [0])))  # The last axis comes out first.
+        return x.astype(jnp.float32)
+
+    return lax.platform_dependent(cpu=partial(multiplied, jnp.float32), default=partial(multiplied, stored))
 
 
 def bias_field(image: Image, terms: Float[Array, "6 channel 1 1 1"]) -> Image:

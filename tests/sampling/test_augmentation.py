@@ -125,14 +125,15 @@ def test_thick_slices_are_turned_scaled_and_blurred_only_within_themselves():
 
 
 @pytest.mark.parametrize("axis", range(3))
-def test_coarsening_averages_slabs_and_interpolates_between_their_middles(axis):
+def test_coarsening_averages_slabs_and_interpolates_between_their_middles(axis, either_way):
     image, widths = RNG.normal(size=(2, 12, 12, 12)).astype(np.float32), np.ones((3, 2), np.float32)
     widths[axis, 1] = 3
-    got = intensity.coarsen(image, widths, np.full((3, 2), 2 / 3, np.float32))
+    got = intensity.coarsen(image, widths, np.full((3, 2), 2 / 3, np.float32), np.float32([[0.7, 0]] * 3))
     lines = np.moveaxis(image[1], axis, -1)
     slabs = np.stack([slab.mean(-1) for slab in np.split(lines, [1, 4, 7, 10], -1)], -1)
     expected = np.apply_along_axis(lambda means: np.interp(range(12), range(-1, 12, 3), means), -1, slabs)
-    np.testing.assert_allclose(got[0], image[0], atol=1e-5)
+    total, weight = (ndimage.gaussian_filter(x, 0.7, mode="constant") for x in (image[0], np.ones((12, 12, 12))))
+    np.testing.assert_allclose(got[0], total / weight, atol=1e-4)
     np.testing.assert_allclose(np.moveaxis(got[1], axis, -1), expected, atol=1e-5)
 
 
@@ -140,7 +141,7 @@ def test_a_share_of_patches_get_thick_slices_across_one_axis_and_stay_blank_outs
     settings = replace(NOTHING, thick_slices=6, coarse_share=0.4)
     waves = np.float32(5 + sum(np.ix_(*[(-1.0) ** np.arange(side) for side in (6, 6, 14)])))
     image = np.stack([np.pad(waves, [(0, 0), (0, 0), (0, 2)])] * 2, -1)
-    coarse = np.asarray(jax.jit(jax.vmap(lambda key: settings.coarsen(key, image, (1, 1, 1))))(KEYS))
+    coarse = shade(settings, image, np.zeros(image.shape[:3], np.uint8))
     assert not coarse[:, :, :, 14:].any()
     damped = np.stack([abs(np.diff(coarse[:, :, :, :4], axis=axis)).mean((1, 2, 3)) < 1.9 for axis in (1, 2, 3)])
     assert damped.sum(0).max() == 1 and 0.28 < damped.any(0).mean() < 0.4 and damped.mean((1, 2)).min() > 0.07
