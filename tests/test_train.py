@@ -109,6 +109,7 @@ def test_the_examples_in_the_manual_train_and_predict(phantom_folder, tmp_path):
     assert "differing in the code of focal" in jaxseg(*train, cwd=tmp_path, status=2)
 
 
+@pytest.mark.thorough
 def test_a_study_with_a_cascade(phantom_folder, tmp_path):
     (tmp_path / "small.py").write_text(
         "from jaxseg.config import load\n"

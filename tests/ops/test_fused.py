@@ -193,7 +193,9 @@ def elsewhere(*arguments):
     return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
-@pytest.mark.parametrize(("features", "dtype"), [("+avx512f", "bfloat16"), ("+neon", "float32")])
+@pytest.mark.parametrize(
+    ("features", "dtype"), [("+avx512f", "bfloat16"), pytest.param("+neon", "float32", marks=pytest.mark.thorough)]
+)
 def test_other_registers_give_the_same_and_no_kernel_leaves_its_buffers(features, dtype):
     assert elsewhere("run", features, dtype, 8).split()[-2:] == ["8", "agree"]
 

@@ -112,6 +112,7 @@ def test_a_roster_knows_scans_and_names_and_shows_neither():
     assert (roster | Roster.of(["case_002"])).knows("case_002", stranger, "case_002")
 
 
+@pytest.mark.thorough
 def test_no_real_hippocampi_are_joined_so_nnunets_folds_stand(real_data):
     dataset = find_dataset(real_data / "hippocampus")
     subjects = cache.prepare(dataset.cases, plan_task(dataset.cases, dataset), dataset.coding)

@@ -133,7 +133,7 @@ def test_what_a_user_sets_or_writes_stands_and_the_rest_fits_it(phantom_folder):
         plan("quick", "sampler.patch=50")
 
 
-@pytest.mark.parametrize(("name", "slices"), [("quick", 1), ("unet", 6)])
+@pytest.mark.parametrize(("name", "slices"), [pytest.param("quick", 1, marks=pytest.mark.thorough), ("unet", 6)])
 def test_single_and_thick_slices_are_learnt(tmp_path, name, slices):
     rng = np.random.default_rng(0)
     for case in range(6):

@@ -240,7 +240,12 @@ def test_mirroring_reverses_left_and_right_in_half_of_the_patches_and_does_nothi
 
 
 @pytest.mark.parametrize(
-    ("name", "platform"), [("basass", "cuda"), ("basass", "tpu"), ("quick", "tpu"), ("unet", "cuda")]
+    ("name", "platform"),
+    [
+        ("quick", "tpu"),
+        ("unet", "cuda"),
+        *(pytest.param("basass", each, marks=pytest.mark.thorough) for each in ("cuda", "tpu")),
+    ],
 )
 def test_the_real_step_lowers_for_accelerators(name, platform):
     narrower = ["network.widths=8,16,32,32"] if name == "unet" else []
