@@ -1,6 +1,6 @@
 """The best model for minutes: a small U-Net, fitted to the data and to `--minutes` by the rules of docs/recipe.md.
 
-The values here are those for gliomas, where it works at half resolution and answers at full.
+The sizes here are those for gliomas, where it works at half resolution and answers at full.
 docs/results.md has its Dice.
 """
 

@@ -65,7 +65,7 @@ def blur(
 def coarsen(image: Image, widths: ByAxis, phases: ByAxis, deviations: ByAxis, stored: DTypeLike = jnp.float32) -> Image:
     """Along each axis: a Gaussian blur, then the means of slabs of `widths` voxels, interpolated linearly.
 
-    Phases of 0 to 1 shift the slabs. All three are one matrix for each axis, and so cost what `blur` alone does.
+    Phases of 0 to 1 shift the slabs. All three are one matrix for each axis, and so one sweep.
     """
     matrices = []
     for axis, side in enumerate(image.shape[1:]):

@@ -28,7 +28,7 @@ from jaxseg.sampling.resident import Draws, Resident, Scans, Shelf, Survey, Warp
 
 MIN_ACCEPTANCE = 1e-4
 """Stands for giving up after 10,000 rejections: where nothing is acceptable, the law is the proposal's."""
-BITS = 32
+_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -170,11 +170,11 @@ class Sampler:
         """One row of `Shelf.survey`."""
         sets, acceptance = list(self.sets(volume)), self.acceptance(volume)
         # With too many sets for a bit each, those that are a class are read from the labels.
-        class_of = {id(voxels): k for k, voxels in enumerate(volume.by_class)} if len(sets) > BITS else {}
+        class_of = {id(voxels): k for k, voxels in enumerate(volume.by_class)} if len(sets) > _BITS else {}
         marked = [voxels & volume.brain for voxels in sets if id(voxels) not in class_of]
         require(
-            sets and len(marked) <= BITS,
-            f"{type(self).__name__} has {len(marked)} sets of its own; it needs one, and may have {BITS}",
+            sets and len(marked) <= _BITS,
+            f"{type(self).__name__} has {len(marked)} sets of its own; it needs one, and may have {_BITS}",
         )
         blank = jnp.zeros(volume.brain.shape, jnp.uint8 if len(marked) <= 8 else jnp.uint32)
         bits = sum((voxels.astype(blank.dtype) << k for k, voxels in enumerate(marked)), blank)
@@ -188,7 +188,7 @@ class Sampler:
             return count, jnp.where(voxels, acceptance.astype(jnp.float32), 0).sum((1, 2))
 
         if class_of:
-            free_bits = iter(range(BITS))
+            free_bits = iter(range(_BITS))
             sources = jnp.array([class_of[id(each)] if id(each) in class_of else ~next(free_bits) for each in sets])
             counts, planes = lax.map(lambda source: by_plane(_set(source, bits, volume.label, volume.brain)), sources)
         else:
